@@ -65,4 +65,5 @@ is "docker exec raised no finding" "" "$(events busy 'select(.finding and .cause
 docker kill busy >/dev/null
 systemctl stop docker 2>/dev/null
 sleep 5
-is "Docker stays stopped" "inactive 0" "$(systemctl is-active docker) $(status_of sandtrail status)"
+is "Docker stays stopped" inactive "$(systemctl is-active docker)"
+has "a stopped Docker is no fault" "neither Docker nor Podman is running" "$(sandtrail status)"

@@ -166,7 +166,7 @@ fn doctor_passes_every_check_on_this_host(fixture: &Fixture) {
     let checks = fixture.query(&["doctor"]);
     let results = fixture.query(&["load"]);
     assert!(
-        checks.len() == 6 && checks.iter().all(|check| check["ok"] == true),
+        checks.len() == 7 && checks.iter().all(|check| check["ok"] == true),
         "{checks:?}"
     );
     assert!(

@@ -310,10 +310,11 @@ fn keeps_recording_when_the_sandbox_kills_run(fixture: &Fixture) {
     wait_until("the sandbox to end", || {
         fixture.query(&["sandboxes"])[0]["state"] == "stopped"
     });
-    assert_eq!(
-        fixture.latest_trail().file_summaries(),
-        ["open later write created"]
-    );
+    let trail = fixture.latest_trail();
+    let opened = trail.summaries("file.open", &["file.path", "file.created"]);
+    assert!(opened.iter().any(|it| it == "later created"), "{opened:?}");
+    // It is `run` that looks for destroyed work at the end.
+    assert_eq!(trail.summaries("gap", &["gap.reason"]), ["unchecked"]);
     assert!(fixture.run_cgroups().is_empty());
 }
 

@@ -189,6 +189,26 @@ impl CallTable {
         self.calls.retain(|call| call.status.is_none());
         self.calls.drain(..self.calls.len().saturating_sub(count));
         self.calls.extend(latest);
+        self.index();
+    }
+
+    /// Puts the calls in the order in which they began, since a transcript can report a later call
+    /// first. A part stays behind its whole, although another clock may have timed it.
+    pub fn sort_by_start(&mut self) {
+        let mut starts = HashMap::<Arc<str>, Time>::default();
+        for call in &self.calls {
+            let whole = call.parent.as_ref().and_then(|it| starts.get(it));
+            starts.insert(
+                call.id.clone(),
+                whole.map_or(call.time, |it| call.time.max(*it)),
+            );
+        }
+        self.calls
+            .sort_by_cached_key(|call| starts.get(&call.id).copied());
+        self.index();
+    }
+
+    fn index(&mut self) {
         let ids = self.calls.iter().map(|call| call.id.clone());
         self.positions = ids.zip(0..).collect();
     }
@@ -249,6 +269,29 @@ mod tests {
             assert!(table.as_slice().len() <= 15);
         }
         assert!(table.get("90").is_some() && table.get("0").is_none());
+    }
+
+    #[test]
+    fn calls_are_sorted_by_their_start_and_parts_follow_their_whole() {
+        let mut table = CallTable::default();
+        for (id, time, parent) in [
+            ("late", 9, None),
+            ("whole", 5, None),
+            ("part", 4, Some("whole")),
+            ("early", 1, None),
+        ] {
+            let tool = Tool {
+                call: id.into(),
+                parent: parent.map(Arc::from),
+                ..Tool::default()
+            };
+            let event = Event::new(Time(time), Kind::ToolStart, Source::Hook);
+            table.add(event.with(|detail| detail.tool = Some(tool)));
+        }
+        table.sort_by_start();
+        let ids: Vec<&str> = table.as_slice().iter().map(|it| &*it.id).collect();
+        assert_eq!(ids, ["early", "whole", "part", "late"]);
+        assert_eq!(table.get("late").unwrap().time, Time(9));
     }
 
     #[test]

@@ -259,7 +259,12 @@ impl Draft {
                 grant.must_be_made = is_new;
                 Some(&mut grant.reasons)
             }
-            Err(why) => self.omit(&found.need, why),
+            Err(why) => {
+                if found.write == WriteKind::Replace {
+                    self.writes.remove_if_new(path);
+                }
+                self.omit(&found.need, why)
+            }
         }
     }
 

@@ -43,6 +43,17 @@ impl PathGrants {
         self.take_over(path)
     }
 
+    /// For a path that the run made and removed again, such as a lock. To make it beforehand would
+    /// not help the next run.
+    pub fn remove_if_new(&mut self, path: &str) {
+        if self.by_path.get(path).is_some_and(|it| it.must_be_made) {
+            self.by_path.remove(path);
+            if let Some(siblings) = self.counts.get_mut(parent(path)) {
+                *siblings = siblings.saturating_sub(1);
+            }
+        }
+    }
+
     /// Replaces the grants in the fullest folder with that folder. Returns it, if there is one.
     pub fn fold_fullest(&mut self, places: &SandboxPlaces) -> Option<String> {
         let mut counts = BTreeMap::<&str, usize>::new();

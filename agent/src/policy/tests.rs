@@ -110,6 +110,22 @@ fn a_path_is_widened_only_as_far_as_the_next_run_needs() {
 }
 
 #[test]
+fn what_was_made_and_removed_in_a_home_is_left_out() {
+    let draft = draft_of(&[
+        "create /home/u/.tool.lock|",
+        "create /home/u/.tool.json.12.ab",
+        "create /home/u/notes",
+        "delete /home/u/.tool.json.12.ab",
+        "delete /home/u/.tool.lock|",
+    ]);
+    assert_eq!(
+        Vec::from_iter(draft.writes.by_path.keys()),
+        ["/home/u/notes"]
+    );
+    assert_eq!(draft.omissions.len(), 2);
+}
+
+#[test]
 fn many_files_become_their_folder_unless_it_is_a_home() {
     let granted = |folder: &str| {
         draft_of(&Vec::from_iter(

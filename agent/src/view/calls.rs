@@ -34,11 +34,12 @@ impl Deref for CallDetails {
     }
 }
 
-/// The calls alone, without their effects.
+/// The calls alone, without their effects, in the order in which they began.
 pub fn read(reader: &mut TrailReader) -> Result<CallTable> {
     let is_live = reader.is_live();
     let mut calls = CallTable::default();
     reader.for_each_landmark(|entry| calls.add(entry.event))?;
+    calls.sort_by_start();
     if !is_live {
         calls.mark_open_as_lost();
     }

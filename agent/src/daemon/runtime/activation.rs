@@ -7,7 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 const DOCKER_SOCKET: &str = "/run/docker.sock";
-/// systemd keeps a link here for each active unit, to an id that is new at each start.
+const DOCKER_PID: &str = "/run/docker.pid";
+const SOCKET_UNITS: [&str; 3] = [
+    "/etc/systemd/system/docker.socket",
+    "/lib/systemd/system/docker.socket",
+    "/usr/lib/systemd/system/docker.socket",
+];
+/// systemd keeps a link here for each active service, to an id that is new at each start.
 const INVOCATIONS: &str = "/run/systemd/units";
 /// How long Docker may take to stop, after it has closed our connection.
 const STOP_TIMEOUT: Duration = Duration::from_secs(100);
@@ -27,15 +33,19 @@ impl SocketActivation {
     }
 
     pub fn applies(&self) -> bool {
-        invocation("docker.socket").is_some()
+        Path::new(INVOCATIONS).exists()
+            && SOCKET_UNITS.iter().any(|unit| Path::new(unit).exists())
             && self
                 .socket
                 .canonicalize()
                 .is_ok_and(|socket| socket == Path::new(DOCKER_SOCKET))
     }
 
+    /// What tells this run of Docker from the next. One that was started by hand has only its pid.
     pub fn current_run(&self) -> Option<PathBuf> {
-        invocation("docker.service")
+        fs::read_link(format!("{INVOCATIONS}/invocation:docker.service"))
+            .or_else(|_| fs::read_to_string(DOCKER_PID).map(PathBuf::from))
+            .ok()
     }
 
     pub fn note_closed_by(&mut self, run: Option<PathBuf>) {
@@ -53,8 +63,4 @@ impl SocketActivation {
             (Some(_), None) => false,
         }
     }
-}
-
-fn invocation(unit: &str) -> Option<PathBuf> {
-    fs::read_link(format!("{INVOCATIONS}/invocation:{unit}")).ok()
 }

@@ -17,7 +17,7 @@ impl SecretMatcher {
     pub fn of(secrets: &[String]) -> SecretMatcher {
         SecretMatcher {
             all: build(secrets.iter()),
-            opaque: build(secrets.iter().filter(|secret| is_opaque(secret))),
+            opaque: build(secrets.iter().filter(|secret| is_unlike_a_name(secret))),
         }
     }
 
@@ -28,6 +28,13 @@ impl SecretMatcher {
     pub fn in_name(&self, name: &str) -> Vec<Range<usize>> {
         find(self.opaque.as_ref(), name)
     }
+}
+
+/// Whether a secret could not be the ordinary name of a file or a host, as `python3` could.
+fn is_unlike_a_name(secret: &str) -> bool {
+    let is_in_names = |it: char| it.is_alphanumeric() || "._-/".contains(it);
+    let has_digit = secret.contains(|it: char| it.is_ascii_digit());
+    is_opaque(secret) || (has_digit && !secret.chars().all(is_in_names))
 }
 
 fn build<'a>(secrets: impl Iterator<Item = &'a String>) -> Option<AhoCorasick> {
