@@ -105,6 +105,8 @@ fn a_caller_can_have_only_its_own_child_recorded(fixture: &Fixture) {
             "require_kernel": true,
             "ring_bytes": 4096,
             "verbose": false,
+            "file_bodies": "keep",
+            "size_limit": 1 << 30,
         });
         let victim: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
         write!(

@@ -134,13 +134,14 @@ fn a_reload_takes_a_good_config_and_survives_a_bad_one(fixture: &Fixture) {
     );
 
     fixture.write("config.toml", "version = 2\n");
+    let warning = stderr(
+        &fixture
+            .sandtrail(&["sandboxes", "--config", "config.toml"])
+            .assert_success(),
+    );
     assert!(
-        stderr(
-            &fixture
-                .sandtrail(&["sandboxes", "--config", "config.toml"])
-                .assert_exit_code(1)
-        )
-        .contains("upgrade sandtrail")
+        warning.contains("upgrade sandtrail; going on with the config that the daemon has"),
+        "{warning}"
     );
 }
 
@@ -229,9 +230,9 @@ fn status_is_not_ready_while_a_runtime_is_unreachable(fixture: &Fixture) {
         "{shown}"
     );
     assert!(
-        daemon.log().contains(
-            "recording containers labelled as OpenShell sandboxes or sandtrail.record=true"
-        )
+        daemon
+            .log()
+            .contains("OpenShell and DarkShell, and containers labelled sandtrail.record=true")
     );
 }
 

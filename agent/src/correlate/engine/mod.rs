@@ -179,7 +179,8 @@ impl Engine {
         if known.origin.is_runtime() && !origin.is_runtime() {
             known.handed_over = Some(time);
             if origin == Origin::Workload {
-                self.declared_roles.insert(process.id, Role::Root);
+                // A tap may be the workload, and may have said so already.
+                self.declared_roles.entry(process.id).or_insert(Role::Root);
             }
         }
         known.origin = origin;

@@ -32,7 +32,7 @@ impl SecretMatcher {
 
 /// Whether a secret could not be the ordinary name of a file or a host, as `python3` could.
 fn is_unlike_a_name(secret: &str) -> bool {
-    let is_in_names = |it: char| it.is_alphanumeric() || "._-/".contains(it);
+    let is_in_names = |it: char| it.is_lowercase() || it.is_ascii_digit() || "._-/".contains(it);
     let has_digit = secret.contains(|it: char| it.is_ascii_digit());
     is_opaque(secret) || (has_digit && !secret.chars().all(is_in_names))
 }
