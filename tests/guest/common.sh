@@ -48,7 +48,7 @@ has_state() { sandtrail sandboxes --json | jq -es "any(.name == \"$1\" and .stat
 events() { sandtrail events --all --json "$1" | jq -r "$2" | paste -sd ' '; }
 has_event() { [ -n "$(events "$1" "select($2) | .seq")" ]; }
 
-changes() { sandtrail changes --json "$1" | jq -r '[.path, (.calls // [] | .[])] | join(":")' | sort | paste -sd ' '; }
+changes() { sandtrail changes --json "$1" | jq -r 'select(.fold != "agent") | [.path, (.calls // [] | .[])] | join(":")' | sort | paste -sd ' '; }
 
 # recipe HEADING NUMBER prints a block of code from the manual's recipes.
 recipe() {
@@ -67,6 +67,7 @@ import_image() { tar -C /usr/local/share/image -c . | docker import - tools >/de
 # Adds Claude Code to the image's files, and starts a model for which it writes two files in /work.
 prepare_claude_code() {
   ln claude /usr/local/share/image/bin/claude
+  mkdir /usr/local/share/image/root
   cat >turns.json <<'END'
 [{"calls": [{"name": "Write", "args": {"file_path": "/work/one.txt", "content": "1"}}]},
  {"calls": [{"name": "Bash", "args": {"command": "echo 2 > two.txt"}}]},
