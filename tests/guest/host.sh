@@ -66,4 +66,4 @@ docker kill busy >/dev/null
 systemctl stop docker 2>/dev/null
 sleep 5
 is "Docker stays stopped" inactive "$(systemctl is-active docker)"
-has "a stopped Docker is no fault" "neither Docker nor Podman is running" "$(sandtrail status)"
+is "a stopped Docker is no fault" 0 "$(status_of sandtrail status)"

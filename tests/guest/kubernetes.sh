@@ -42,8 +42,13 @@ start_cluster() {
   kube-controller-manager --kubeconfig "$KUBECONFIG" --controllers daemonset,nodelifecycle --leader-elect=false &>manager.log &
   kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false &>scheduler.log &
   cat >kubelet.yaml <<'END'
-{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, cgroupDriver: systemd, makeIPTablesUtilChains: false,
- runtimeRequestTimeout: 10m, authentication: {webhook: {enabled: false}}, authorization: {mode: AlwaysAllow}}
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+cgroupDriver: systemd
+makeIPTablesUtilChains: false
+runtimeRequestTimeout: 10m
+authentication: {webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
 END
   kubelet --kubeconfig "$KUBECONFIG" --config kubelet.yaml --hostname-override node-1 --node-ip $NODE_ADDRESS \
     --register-with-taints agents=only:NoSchedule &>kubelet.log &
@@ -63,10 +68,15 @@ kubectl taint node node-1 agents-
 # pod NAMESPACE NAME LABELS COMMAND
 pod() {
   kubectl apply -f - <<END
-{apiVersion: v1, kind: Pod, metadata: {namespace: $1, name: $2, labels: {$3}}, spec: {restartPolicy: Never,
-  volumes: [{name: work, hostPath: {path: /srv/$1-$2, type: DirectoryOrCreate}}],
-  containers: [{name: main, image: my-agent, imagePullPolicy: Never, workingDir: /work, command: [$4],
-    volumeMounts: [{name: work, mountPath: /work}]}]}}
+apiVersion: v1
+kind: Pod
+metadata: {namespace: $1, name: $2, labels: {$3}}
+spec:
+  restartPolicy: Never
+  volumes: [{name: work, hostPath: {path: /srv/$1-$2, type: DirectoryOrCreate}}]
+  containers:
+    - {name: main, image: my-agent, imagePullPolicy: Never, workingDir: /work, command: [$4],
+       volumeMounts: [{name: work, mountPath: /work}]}
 END
 }
 for namespace in team-a team-b other; do kubectl create namespace $namespace; done

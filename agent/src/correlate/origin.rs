@@ -34,6 +34,7 @@ impl Origin {
     pub fn after_exec(self, process: &Process) -> Origin {
         match self {
             Origin::Runtime { .. } if programs::is_pause(process) => self,
+            Origin::Runtime { is_creating: false } if is_runtime_restart(process) => self,
             Origin::Runtime { is_creating } if is_creating || process.inner_pid == Some(1) => {
                 Origin::Workload
             }
@@ -45,6 +46,14 @@ impl Origin {
     pub fn is_runtime(self) -> bool {
         matches!(self, Origin::Runtime { .. })
     }
+}
+
+/// runc runs a sealed copy of itself as `runc init`, and may be moved into the cgroup before it does.
+fn is_runtime_restart(process: &Process) -> bool {
+    let argv = process.argv.as_deref().unwrap_or_default();
+    programs::is_container_runtime(process)
+        && process.inner_pid.is_none()
+        && argv.last().is_some_and(|it| it == "init")
 }
 
 #[cfg(test)]
@@ -72,6 +81,18 @@ mod tests {
             in_shared_namespace.after_exec(&process("/bin/sh", 9)),
             Origin::Workload
         );
+    }
+
+    #[test]
+    fn the_runtime_may_run_itself_again_only_before_it_enters() {
+        let mut restart = Process {
+            exe: Some("/".into()),
+            argv: Some(vec!["runc".into(), "init".into()]),
+            ..Process::default()
+        };
+        assert!(Origin::ENTERING.after_exec(&restart).is_runtime());
+        restart.inner_pid = Some(1);
+        assert_eq!(Origin::ENTERING.after_exec(&restart), Origin::Workload);
     }
 
     #[test]

@@ -129,9 +129,9 @@ pub fn path_to_write<'a>(
         return Err("it is a home, or is among credentials or start-up files");
     };
     let is_replaced = chosen == path && found.write == WriteKind::Replace;
-    let is_temporary = places.scratch_folder_of(chosen).is_some()
-        || (file_name(chosen).contains("tmp") && is_temporary_name(file_name(chosen)));
-    if chosen != widest && (is_replaced || is_temporary) {
+    let has_random_name = file_name(chosen).contains("tmp") && is_temporary_name(file_name(chosen));
+    let is_temporary = has_random_name || places.scratch_folder_of(chosen).is_some();
+    if (chosen != widest && (is_replaced || is_temporary)) || (chosen == path && has_random_name) {
         return Err("its whole folder would have to be opened");
     }
     Ok(chosen)

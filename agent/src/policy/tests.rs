@@ -79,6 +79,7 @@ fn a_path_is_widened_only_as_far_as_the_next_run_needs() {
         ("create /new", "/new"),
         ("delete /home/u/notes", ""),
         ("create /home/u/.tmpAbC123", ""),
+        ("write /home/u/.tmpAbC123", ""),
         ("create /home/u/.ssh/key", ""),
         ("create /home/other/.config/autostart/x", ""),
         ("read /usr/lib/libc.so.6", "/usr"),
