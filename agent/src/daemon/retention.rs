@@ -92,7 +92,12 @@ impl RetentionManager {
                 ..
             } = self.limits;
             self.grown_since_sweep += growth
-                .check(&mut recording.writer, max_sandbox_size, max_total_size, now)
+                .check(
+                    &mut recording.writer,
+                    max_sandbox_size,
+                    Some(max_total_size),
+                    now,
+                )
                 .unwrap_or_else(log_trim_error);
         }
         let is_due = self

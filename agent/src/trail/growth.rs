@@ -9,8 +9,9 @@ use crate::event::Time;
 
 /// A trail is measured after this many events, or after a second if it has had any.
 const EVENTS_BETWEEN_CHECKS: u64 = 2000;
-/// Removing a segment holds up the loop, so none is larger than this.
-const SEGMENT_MAX: u64 = 2 << 20;
+/// Removing a segment holds up the loop, so where other sandboxes would wait, none is larger than
+/// this. Elsewhere they are larger, because each segment stores its paths anew.
+const SHARED_SEGMENT_MAX: u64 = 2 << 20;
 
 #[derive(Default)]
 pub struct TrailGrowth {
@@ -29,12 +30,12 @@ impl TrailGrowth {
     pub const SEGMENTS: u32 = 16;
 
     /// Measures the trail if that is due, and trims it to `limit`. Returns how much it has grown.
-    /// `shared_limit` is for all trails together, and only makes the segments smaller.
+    /// `shared_limit` is for all of a daemon's trails together, and only makes the segments smaller.
     pub fn check(
         &mut self,
         writer: &mut TrailWriter,
         limit: u64,
-        shared_limit: u64,
+        shared_limit: Option<u64>,
         now: Time,
     ) -> Result<u64> {
         let new = writer.next_seq() - self.seq;
@@ -47,8 +48,12 @@ impl TrailGrowth {
         let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
         self.time = now;
         self.in_segment += grown;
-        if self.in_segment >= (limit.min(shared_limit) / u64::from(Self::SEGMENTS)).min(SEGMENT_MAX)
-        {
+        let share_of = |limit: u64| limit / u64::from(Self::SEGMENTS);
+        let segment_max = match shared_limit {
+            Some(shared) => share_of(limit.min(shared)).min(SHARED_SEGMENT_MAX),
+            None => share_of(limit),
+        };
+        if self.in_segment >= segment_max {
             self.end_segment(writer, now)?;
         }
         while self.size > limit && self.cut(writer, now)? > 0 {}

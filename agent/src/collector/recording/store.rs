@@ -56,7 +56,7 @@ impl Recording {
         if let Some(limit) = self
             .size_limit
             .filter(|_| self.blocked.is_empty() && until != Time::MAX)
-            && let Err(error) = self.growth.check(&mut self.writer, limit, limit, now)
+            && let Err(error) = self.growth.check(&mut self.writer, limit, None, now)
         {
             log::debug!("cannot trim the trail: {error:#}");
         }
