@@ -66,7 +66,7 @@ enum Task {
     /// Run the daemon under real systemd, Docker or Kubernetes, in QEMU
     Guest {
         #[arg(required = true)]
-        scenarios: Vec<vm::host::Scenario>,
+        scenarios: Vec<vm::host::GuestScenario>,
         /// Install the package that `cargo xtask dist` has made
         #[arg(long)]
         dist: bool,

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::vm::Kernel;
-use crate::vm::host::Scenario;
+use crate::vm::host::GuestScenario;
 use crate::{agents, apple, dist, probes, tools, vm, workspace};
 
 /// The end-to-end tests that install real agents, and those that install a back end or a browser.
@@ -141,7 +141,7 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         None => {
             end_to_end(shell, &[AGENTS])?;
             end_to_end(shell, &[VIEWERS])?;
-            on_real_host(shell, &[Scenario::Host], false)?;
+            on_real_host(shell, &[GuestScenario::Host], false)?;
             // Each guest takes up to eight minutes, and arm64 a build besides. The host stands for
             // the newest kernel.
             println!(
@@ -169,14 +169,14 @@ pub fn all(shell: &Shell, filter: Option<&str>) -> Result<()> {
             end_to_end(shell, &[EXTENDED])?;
             dist::make(shell)?;
             end_to_end(shell, &[INSTALL])?;
-            on_real_host(shell, Scenario::value_variants(), true)
+            on_real_host(shell, GuestScenario::value_variants(), true)
         }
     }
 }
 
 /// The static binary takes as long to build as all the rest, so unless `uses_dist`, the package is
 /// made around the tests' binary.
-pub fn on_real_host(shell: &Shell, scenarios: &[Scenario], uses_dist: bool) -> Result<()> {
+pub fn on_real_host(shell: &Shell, scenarios: &[GuestScenario], uses_dist: bool) -> Result<()> {
     let package = if uses_dist {
         dist::package_path()
     } else {

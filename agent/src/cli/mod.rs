@@ -16,6 +16,7 @@ mod import;
 mod load;
 mod logging;
 mod mcp;
+mod output;
 mod policy;
 mod proxy;
 mod report;
@@ -30,17 +31,15 @@ mod watch;
 mod why;
 
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use self::output::{announce, ignore_broken_pipe, is_stdout_closed, print_json, write_output};
 use crate::changes::WorkspaceFacts;
 use crate::changes::snapshot::SnapshotStore;
 use crate::changes::snapshot::history::SnapshotHistory;
@@ -50,7 +49,7 @@ use crate::data_dir::DataDir;
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::sandbox::User;
 use crate::supervise::INTERNAL_FAILURE;
-use crate::trail::{Catalog, FileBodies, TrailReader, ensure_not_a_trail};
+use crate::trail::{Catalog, FileBodies, TrailReader};
 use crate::view::Printer;
 
 /// A flight recorder for AI-agent sandboxes. It records every process, file and connection,
@@ -444,68 +443,6 @@ fn warn_if_cut_short(reader: &TrailReader) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Prints a listener's address: `message` on stderr for a person, and `url` on stdout for a script.
-fn announce(url: &str, message: &str, global: &GlobalArgs) -> io::Result<()> {
-    log::info!("{message}");
-    let mut printer = global.printer();
-    if global.json {
-        printer.object(&serde_json::json!({"url": url}))
-    } else if io::stdout().is_terminal() {
-        Ok(())
-    } else {
-        printer.lines([url.to_owned()])
-    }
-}
-
-/// Prints JSON on one line with `--json`, and otherwise indented.
-fn print_json(value: &serde_json::Value, global: &GlobalArgs) -> io::Result<()> {
-    if global.json {
-        writeln!(io::stdout(), "{value}")
-    } else {
-        writeln!(io::stdout(), "{value:#}")
-    }
-}
-
-/// Writes a document to its file, which is returned, or else to stdout. With `--json`, the object
-/// `json` is printed, with the file's path or the document added.
-fn write_output<'a>(
-    path: Option<&'a Path>,
-    text: &str,
-    mut json: serde_json::Value,
-    global: &GlobalArgs,
-) -> Result<Option<&'a Path>> {
-    let path = path.filter(|path| *path != "-");
-    if let Some(path) = path {
-        ensure_not_a_trail(path)?;
-        std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    if global.json {
-        match path {
-            Some(path) => json["path"] = path.to_string_lossy().into(),
-            None => json["text"] = text.into(),
-        }
-        global.printer().object(&json)?;
-    } else if path.is_none() {
-        io::stdout().write_all(text.as_bytes())?;
-    }
-    Ok(path)
-}
-
-/// Whether stdout's reader has gone, or goes within this time.
-fn is_stdout_closed(within: Duration) -> bool {
-    let stdout = io::stdout();
-    let mut closed = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
-    poll(&mut closed, within.try_into().unwrap_or(PollTimeout::ZERO)) == Ok(1)
-}
-
-/// A check must give its exit status even if nobody reads all of its output.
-fn ignore_broken_pipe(printed: io::Result<()>) -> io::Result<()> {
-    match printed {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        other => other,
-    }
 }
 
 /// Paths are made absolute because the collector has a different working folder.

@@ -10,10 +10,10 @@ use super::GlobalArgs;
 use crate::event::Severity;
 use crate::policy::check::CheckResult;
 use crate::policy::display;
-use crate::policy::draft::Draft;
+use crate::policy::draft::PolicyDraft;
 use crate::policy::formats::PolicyFormat;
 use crate::policy::need_reader::NeedReader;
-use crate::policy::needs::{Need, Scope};
+use crate::policy::needs::{NeededAccess, PolicyScope};
 use crate::policy::reasons::CallNames;
 use crate::trail::TrailReader;
 use crate::view::calls;
@@ -69,7 +69,7 @@ impl PolicyArgs {
         readers: &mut [TrailReader],
         global: &GlobalArgs,
     ) -> Result<()> {
-        let mut draft = Draft::default();
+        let mut draft = PolicyDraft::default();
         for reader in readers.iter_mut() {
             withhold_findings(&mut draft, reader, global)?;
         }
@@ -164,7 +164,7 @@ impl PolicyArgs {
 
 fn start_reading(reader: &mut TrailReader, format: PolicyFormat) -> Result<NeedReader> {
     let needs = NeedReader::new(reader, format.scope())?;
-    if needs.lacks_calls && format.scope() != Scope::Agent {
+    if needs.lacks_calls && format.scope() != PolicyScope::Agent {
         log::info!(
             "{} has no tool calls, so all its work is taken for commands",
             reader.header.sandbox.name
@@ -175,7 +175,7 @@ fn start_reading(reader: &mut TrailReader, format: PolicyFormat) -> Result<NeedR
 
 /// Keeps out of the draft all that is evidence for a finding of medium severity or above.
 fn withhold_findings(
-    draft: &mut Draft,
+    draft: &mut PolicyDraft,
     reader: &mut TrailReader,
     global: &GlobalArgs,
 ) -> Result<()> {
@@ -191,13 +191,13 @@ fn withhold_findings(
         if finding.severity < Severity::Medium {
             break;
         }
-        let mut needs = Need::of(event);
+        let mut needs = NeededAccess::of(event);
         for seq in &finding.events {
             needs.extend(
                 reader
                     .entry_at(*seq)?
                     .iter()
-                    .flat_map(|entry| Need::of(&entry.event)),
+                    .flat_map(|entry| NeededAccess::of(&entry.event)),
             );
         }
         needs

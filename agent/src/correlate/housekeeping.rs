@@ -6,7 +6,7 @@ use regex::Regex;
 
 use super::agent_role::{AgentRole, RunningAgent};
 use super::facts::{EventFacts, Subject};
-use super::origin::Origin;
+use super::origin::ProcessOrigin;
 use super::own_state::is_own_state;
 use super::roles::Role;
 use super::tree::ProcessState;
@@ -67,7 +67,7 @@ pub fn cause_without_call(
     }
     // A known agent is judged as ever, however it was started.
     let is_known_agent = agent_role.agent().is_some_and(|it| it.profile.is_some());
-    if process.origin == Origin::Outside
+    if process.origin == ProcessOrigin::Outside
         && !is_known_agent
         && !matches!(agent_role, AgentRole::OwnHook)
     {

@@ -5,7 +5,7 @@ use crate::model::programs;
 
 /// It is inherited at a fork.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Origin {
+pub enum ProcessOrigin {
     #[default]
     Workload,
     /// The runtime, until it runs the program that it was asked for.
@@ -17,34 +17,36 @@ pub enum Origin {
     Outside,
 }
 
-impl Origin {
-    const ENTERING: Origin = Origin::Runtime { is_creating: false };
+impl ProcessOrigin {
+    const ENTERING: ProcessOrigin = ProcessOrigin::Runtime { is_creating: false };
 
     /// For a process that has been moved into the sandbox, or was found running in it.
-    pub fn of_joined(process: &Process) -> Origin {
+    pub fn of_joined(process: &Process) -> ProcessOrigin {
         // Only one that was found running has its arguments.
         let is_moved_in = process.argv.is_none();
         if programs::is_pause(process) || (is_moved_in && programs::is_container_runtime(process)) {
-            Origin::ENTERING
+            ProcessOrigin::ENTERING
         } else {
-            Origin::Workload
+            ProcessOrigin::Workload
         }
     }
 
-    pub fn after_exec(self, process: &Process) -> Origin {
+    pub fn after_exec(self, process: &Process) -> ProcessOrigin {
         match self {
-            Origin::Runtime { .. } if programs::is_pause(process) => self,
-            Origin::Runtime { is_creating: false } if is_runtime_restart(process) => self,
-            Origin::Runtime { is_creating } if is_creating || process.inner_pid == Some(1) => {
-                Origin::Workload
+            ProcessOrigin::Runtime { .. } if programs::is_pause(process) => self,
+            ProcessOrigin::Runtime { is_creating: false } if is_runtime_restart(process) => self,
+            ProcessOrigin::Runtime { is_creating }
+                if is_creating || process.inner_pid == Some(1) =>
+            {
+                ProcessOrigin::Workload
             }
-            Origin::Runtime { .. } => Origin::Outside,
+            ProcessOrigin::Runtime { .. } => ProcessOrigin::Outside,
             settled => settled,
         }
     }
 
     pub fn is_runtime(self) -> bool {
-        matches!(self, Origin::Runtime { .. })
+        matches!(self, ProcessOrigin::Runtime { .. })
     }
 }
 
@@ -71,15 +73,21 @@ mod tests {
     #[test]
     fn the_runtime_becomes_the_workload_only_in_a_new_container() {
         for exe in ["/", "/usr/sbin/runc", "/usr/bin/crun"] {
-            let runtime = Origin::of_joined(&process(exe, 9));
-            assert_eq!(runtime.after_exec(&process("/bin/sh", 1)), Origin::Workload);
-            assert_eq!(runtime.after_exec(&process("/bin/sh", 9)), Origin::Outside);
+            let runtime = ProcessOrigin::of_joined(&process(exe, 9));
+            assert_eq!(
+                runtime.after_exec(&process("/bin/sh", 1)),
+                ProcessOrigin::Workload
+            );
+            assert_eq!(
+                runtime.after_exec(&process("/bin/sh", 9)),
+                ProcessOrigin::Outside
+            );
             assert!(runtime.after_exec(&process("/pause", 1)).is_runtime());
         }
-        let in_shared_namespace = Origin::Runtime { is_creating: true };
+        let in_shared_namespace = ProcessOrigin::Runtime { is_creating: true };
         assert_eq!(
             in_shared_namespace.after_exec(&process("/bin/sh", 9)),
-            Origin::Workload
+            ProcessOrigin::Workload
         );
     }
 
@@ -90,18 +98,24 @@ mod tests {
             argv: Some(vec!["runc".into(), "init".into()]),
             ..Process::default()
         };
-        assert!(Origin::ENTERING.after_exec(&restart).is_runtime());
+        assert!(ProcessOrigin::ENTERING.after_exec(&restart).is_runtime());
         restart.inner_pid = Some(1);
-        assert_eq!(Origin::ENTERING.after_exec(&restart), Origin::Workload);
+        assert_eq!(
+            ProcessOrigin::ENTERING.after_exec(&restart),
+            ProcessOrigin::Workload
+        );
     }
 
     #[test]
     fn a_workload_cannot_pass_for_the_runtime() {
-        assert_eq!(Origin::of_joined(&process("/bin/sh", 9)), Origin::Workload);
+        assert_eq!(
+            ProcessOrigin::of_joined(&process("/bin/sh", 9)),
+            ProcessOrigin::Workload
+        );
         for exe in ["/pause", "/usr/sbin/runc"] {
             assert_eq!(
-                Origin::Workload.after_exec(&process(exe, 1)),
-                Origin::Workload
+                ProcessOrigin::Workload.after_exec(&process(exe, 1)),
+                ProcessOrigin::Workload
             );
         }
     }

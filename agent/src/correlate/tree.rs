@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::agent_role::AgentRole;
 use super::bindings::{Basis, BindingSet};
 use super::keys::{Digest, KeyIndex, MatchKey};
-use super::origin::Origin;
+use super::origin::ProcessOrigin;
 use super::roles::Role;
 use crate::event::{Cause, Process, ProcessId, Time};
 use crate::model::{ProcessLimits, ProcessRow, ProcessTable, programs};
@@ -27,7 +27,7 @@ pub type TrackedProcess = ProcessRow<ProcessState>;
 pub struct ProcessState {
     pub role: Role,
     pub agent_role: AgentRole,
-    pub origin: Origin,
+    pub origin: ProcessOrigin,
     /// When it stopped being a container's runtime, and ran the program that it was asked for.
     pub handed_over: Option<Time>,
     /// As its agent numbers it.

@@ -14,7 +14,7 @@ use crate::trail::FileBodies;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
-pub struct Exports {
+pub struct DaemonExporters {
     pub backlogs: Vec<ExportBacklog>,
     unopened: Vec<UnopenedExport>,
     /// Those whose cursors cannot be kept.
@@ -31,7 +31,7 @@ struct UnopenedExport {
     health: Health,
 }
 
-impl Exports {
+impl DaemonExporters {
     pub fn check(config: &Config) -> Result<()> {
         let targets = &config.daemon.exports;
         let places: HashSet<_> = targets
@@ -45,8 +45,8 @@ impl Exports {
         Ok(())
     }
 
-    pub fn start(config: &Config, folder: &DataDir, sender: InboxSender) -> Exports {
-        let mut exports = Exports {
+    pub fn start(config: &Config, folder: &DataDir, sender: InboxSender) -> DaemonExporters {
+        let mut exports = DaemonExporters {
             backlogs: Vec::new(),
             unopened: Vec::new(),
             failed: Vec::new(),

@@ -26,7 +26,7 @@ use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 
 use self::discovery::Discovery;
-use self::exports::Exports;
+use self::exports::DaemonExporters;
 use self::host_senders::HostSenders;
 use self::inbox::{Inbox, InboxMessage};
 use self::logs::HostLogs;
@@ -65,7 +65,7 @@ struct Daemon {
     exited_senders: exited_senders::ExitedSenders,
     retention: RetentionManager,
     sockets: DaemonSockets,
-    exports: Exports,
+    exports: DaemonExporters,
     config: Config,
     /// Why the config on disk is not the one in force.
     config_error: Option<String>,

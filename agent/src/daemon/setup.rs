@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::discovery::Discovery;
-use super::exports::Exports;
+use super::exports::DaemonExporters;
 use super::host_senders::HostSenders;
 use super::inbox::Inbox;
 use super::logs::HostLogs;
@@ -63,7 +63,7 @@ impl Daemon {
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_trails_max = (descriptors / 7).clamp(8, 160);
-        let exports = Exports::start(&config, &folder, inbox.sender());
+        let exports = DaemonExporters::start(&config, &folder, inbox.sender());
         let mut registry = SandboxRegistry::new(folder.clone(), root, readers, no_probes)?;
         registry.settings = settings;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
@@ -141,7 +141,7 @@ pub fn check(config: &Config) -> Result<()> {
     Selectors::new(&config.daemon)?;
     readers_group(config)?;
     load_settings(config)?;
-    Exports::check(config)?;
+    DaemonExporters::check(config)?;
     let folder = DataDir::chosen_or_default(config.data_dir.clone())?;
     folder.check_writable().map_err(|error| {
         if systemd::is_confined() {

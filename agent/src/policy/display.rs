@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::check::{CheckResult, CheckedUse};
-use super::draft::Draft;
-use super::needs::Need;
-use super::reasons::{CallNames, Reasons};
+use super::draft::PolicyDraft;
+use super::needs::NeededAccess;
+use super::reasons::{CallNames, GrantReasons};
 use crate::view::text::{and_more, escape};
 
 const SHOWN_MAX: usize = 10;
 
 /// Each rule that allows something, in the order of its kind and its target.
-fn rules(draft: &Draft) -> BTreeMap<Need, &Reasons> {
+fn rules(draft: &PolicyDraft) -> BTreeMap<NeededAccess, &GrantReasons> {
     let mut rules = BTreeMap::new();
     rules.extend(
         draft
@@ -26,25 +26,25 @@ fn rules(draft: &Draft) -> BTreeMap<Need, &Reasons> {
                     .or(draft.writes.covering(path))
                     .is_none()
             })
-            .map(|(path, reasons)| (Need::Read(path.clone()), reasons)),
+            .map(|(path, reasons)| (NeededAccess::Read(path.clone()), reasons)),
     );
     for (path, grant) in &draft.reads.by_path {
-        rules.insert(Need::Read(path.as_str().into()), &grant.reasons);
+        rules.insert(NeededAccess::Read(path.as_str().into()), &grant.reasons);
     }
     for (path, grant) in &draft.writes.by_path {
-        rules.insert(Need::Write(path.as_str().into()), &grant.reasons);
+        rules.insert(NeededAccess::Write(path.as_str().into()), &grant.reasons);
     }
     for (destination, grant) in &draft.hosts {
-        rules.insert(Need::Connect(destination.clone()), &grant.reasons);
+        rules.insert(NeededAccess::Connect(destination.clone()), &grant.reasons);
     }
     rules
 }
 
-fn phrase(need: &Need) -> String {
+fn phrase(need: &NeededAccess) -> String {
     escape(&format!("{:<7} {}", need.verb(), need.target()))
 }
 
-pub fn explanation(draft: &Draft, names: &CallNames) -> Vec<String> {
+pub fn explanation(draft: &PolicyDraft, names: &CallNames) -> Vec<String> {
     let mut lines = Vec::new();
     for (need, reasons) in rules(draft) {
         lines.push(phrase(&need));
@@ -58,8 +58,8 @@ pub fn explanation(draft: &Draft, names: &CallNames) -> Vec<String> {
     lines
 }
 
-pub fn explanation_rows(draft: &Draft) -> Vec<Value> {
-    let row = |(need, reasons): (Need, &Reasons)| {
+pub fn explanation_rows(draft: &PolicyDraft) -> Vec<Value> {
+    let row = |(need, reasons): (NeededAccess, &GrantReasons)| {
         let calls = Vec::from_iter(reasons.calls.iter().map(|(_, id)| id));
         json!({"access": need.verb(), "target": need.target(), "calls": calls, "more_calls": reasons.has_more, "others": reasons.others})
     };
@@ -67,7 +67,7 @@ pub fn explanation_rows(draft: &Draft) -> Vec<Value> {
 }
 
 /// What the user is to decide on, with what raised a finding first.
-pub fn omissions(draft: &Draft, no_limit: bool) -> Vec<String> {
+pub fn omissions(draft: &PolicyDraft, no_limit: bool) -> Vec<String> {
     let mut by_why = BTreeMap::<(bool, &str), Vec<String>>::new();
     for (need, omission) in &draft.omissions {
         let call = omission

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::grants::{self, PathGrants};
-use super::needs::{Destination, Need, SandboxPlaces, Use, WriteKind};
+use super::needs::{Destination, NeededAccess, ObservedAccess, SandboxPlaces, WriteKind};
 use super::places::is_credential_file;
-use super::reasons::Reasons;
+use super::reasons::GrantReasons;
 use crate::model::paths::is_within;
 
 const RULES_MAX: usize = 100_000;
@@ -18,7 +18,7 @@ const WAS_DENIED: &str = "it was denied";
 
 #[derive(Clone, Debug, Default)]
 pub struct HostGrant {
-    pub reasons: Reasons,
+    pub reasons: GrantReasons,
     pub programs: BTreeSet<Arc<str>>,
     pub addresses: BTreeSet<IpAddr>,
     /// Some connection spoke neither HTTP, TLS nor SOCKS, so its program may ignore a proxy.
@@ -27,53 +27,58 @@ pub struct HostGrant {
 
 /// Something that the work used, and that the draft does not allow.
 #[derive(Clone, Debug)]
-pub struct Omission {
+pub struct OmittedAccess {
     pub why: String,
-    pub reasons: Reasons,
+    pub reasons: GrantReasons,
     /// It raised a finding, so it is to be denied even inside what is allowed.
     pub is_harmful: bool,
 }
 
 #[derive(Default)]
-pub struct Draft {
+pub struct PolicyDraft {
     /// Those of the last trail.
     pub places: SandboxPlaces,
     pub reads: PathGrants,
     pub writes: PathGrants,
     /// The credentials that the work read without raising a finding.
-    pub credentials: BTreeMap<Arc<str>, Reasons>,
+    pub credentials: BTreeMap<Arc<str>, GrantReasons>,
     pub hosts: BTreeMap<Destination, HostGrant>,
-    pub sockets: BTreeMap<String, Reasons>,
-    pub omissions: BTreeMap<Need, Omission>,
+    pub sockets: BTreeMap<String, GrantReasons>,
+    pub omissions: BTreeMap<NeededAccess, OmittedAccess>,
     /// The paths in a repository's `.git` that were written. Some sandboxes protect that apart.
-    pub git_writes: BTreeMap<String, Reasons>,
+    pub git_writes: BTreeMap<String, GrantReasons>,
     /// The written places that sandbox-runtime protects, whatever its rules say.
-    pub protected_writes: BTreeMap<String, Reasons>,
+    pub protected_writes: BTreeMap<String, GrantReasons>,
     /// What the format's reader should know, each as one sentence.
     pub notes: BTreeSet<String>,
 }
 
-impl Draft {
+impl PolicyDraft {
     /// Call this for all findings before the first [`Draft::add`].
-    pub fn withhold(&mut self, need: Need, rule: &str) {
-        self.omissions.entry(need).or_insert(Omission {
+    pub fn withhold(&mut self, need: NeededAccess, rule: &str) {
+        self.omissions.entry(need).or_insert(OmittedAccess {
             why: format!("it raised the finding {rule}"),
-            reasons: Reasons::default(),
+            reasons: GrantReasons::default(),
             is_harmful: true,
         });
     }
 
-    pub fn add(&mut self, trail: usize, found: &Use, places: &SandboxPlaces) -> Result<()> {
+    pub fn add(
+        &mut self,
+        trail: usize,
+        found: &ObservedAccess,
+        places: &SandboxPlaces,
+    ) -> Result<()> {
         let is_withheld = self
             .omissions
             .get(&found.need)
             .is_some_and(|it| it.is_harmful);
         let reasons = match &found.need {
             need if is_withheld || found.was_denied => self.omit(need, WAS_DENIED),
-            Need::Read(path) => self.add_read(path, trail, found, places),
-            Need::Write(path) => self.add_write(path, trail, found, places),
-            Need::Connect(destination) => self.add_host(destination, found),
-            Need::UnixSocket(path) => Some(self.sockets.entry(path.clone()).or_default()),
+            NeededAccess::Read(path) => self.add_read(path, trail, found, places),
+            NeededAccess::Write(path) => self.add_write(path, trail, found, places),
+            NeededAccess::Connect(destination) => self.add_host(destination, found),
+            NeededAccess::UnixSocket(path) => Some(self.sockets.entry(path.clone()).or_default()),
         };
         if let Some(reasons) = reasons {
             reasons.add(trail, found.cause.as_deref(), found.program.as_deref());
@@ -92,7 +97,7 @@ impl Draft {
     /// Drops what turned out to be covered by something else.
     pub fn finish(&mut self, places: SandboxPlaces) {
         self.places = places;
-        let Draft {
+        let PolicyDraft {
             reads,
             writes,
             hosts,
@@ -103,24 +108,26 @@ impl Draft {
             .retain(|path, _| writes.covering(path).is_none());
         self.omissions.retain(|need, omission| match need {
             _ if omission.is_harmful => true,
-            Need::Read(path) => {
+            NeededAccess::Read(path) => {
                 reads.covering(path).or(writes.covering(path)).is_none()
                     || omission.why == WAS_DENIED
             }
-            Need::Write(path) => writes.covering(path) != Some(path) || omission.why != WAS_DENIED,
+            NeededAccess::Write(path) => {
+                writes.covering(path) != Some(path) || omission.why != WAS_DENIED
+            }
             _ => true,
         });
         // A proxy's verdict may be logged apart from the request that the probes saw.
         hosts.retain(|destination, _| {
             !self
                 .omissions
-                .contains_key(&Need::Connect(destination.clone()))
+                .contains_key(&NeededAccess::Connect(destination.clone()))
         });
     }
 
     /// Notes that a format has no way to allow something.
-    pub fn cannot_express(&mut self, need: Need, reasons: &Reasons, why: &str) {
-        let omission = Omission {
+    pub fn cannot_express(&mut self, need: NeededAccess, reasons: &GrantReasons, why: &str) {
+        let omission = OmittedAccess {
             why: why.to_owned(),
             reasons: reasons.clone(),
             is_harmful: false,
@@ -133,8 +140,8 @@ impl Draft {
         let mut paths = Vec::new();
         for (need, _) in self.omissions.iter().filter(|(_, it)| it.is_harmful) {
             match need {
-                Need::Read(path) => paths.push((path.clone(), false)),
-                Need::Write(path) => paths.push((path.clone(), true)),
+                NeededAccess::Read(path) => paths.push((path.clone(), false)),
+                NeededAccess::Write(path) => paths.push((path.clone(), true)),
                 _ => {}
             }
         }
@@ -156,16 +163,16 @@ impl Draft {
     }
 
     /// `None` if there are too many omissions to keep.
-    fn omit(&mut self, need: &Need, why: &str) -> Option<&mut Reasons> {
+    fn omit(&mut self, need: &NeededAccess, why: &str) -> Option<&mut GrantReasons> {
         if self.omissions.len() >= OMISSIONS_MAX && !self.omissions.contains_key(need) {
             self.notes.insert(format!(
                 "more than {OMISSIONS_MAX} things were left out, and only those are listed"
             ));
             return None;
         }
-        let new = || Omission {
+        let new = || OmittedAccess {
             why: why.to_owned(),
-            reasons: Reasons::default(),
+            reasons: GrantReasons::default(),
             is_harmful: false,
         };
         Some(
@@ -181,9 +188,9 @@ impl Draft {
         &mut self,
         path: &Arc<str>,
         trail: usize,
-        found: &Use,
+        found: &ObservedAccess,
         places: &SandboxPlaces,
-    ) -> Option<&mut Reasons> {
+    ) -> Option<&mut GrantReasons> {
         if !found.is_inexact && is_credential_file(path) && grants::is_writable_text(path) {
             let reasons = self.credentials.entry(path.clone()).or_default();
             reasons.add(trail, found.cause.as_deref(), found.program.as_deref());
@@ -204,9 +211,9 @@ impl Draft {
         &mut self,
         path: &str,
         trail: usize,
-        found: &Use,
+        found: &ObservedAccess,
         places: &SandboxPlaces,
-    ) -> Option<&mut Reasons> {
+    ) -> Option<&mut GrantReasons> {
         if let Some(at) = path.find("/.git/")
             && found
                 .new_folder
@@ -268,7 +275,11 @@ impl Draft {
         }
     }
 
-    fn add_host(&mut self, destination: &Destination, found: &Use) -> Option<&mut Reasons> {
+    fn add_host(
+        &mut self,
+        destination: &Destination,
+        found: &ObservedAccess,
+    ) -> Option<&mut GrantReasons> {
         if !destination.is_plain() {
             return self.omit(&found.need, "it is no valid name of a host");
         }
@@ -293,7 +304,7 @@ impl Draft {
 fn exact<'a>(
     chosen: Result<&'a str, &'static str>,
     path: &str,
-    found: &Use,
+    found: &ObservedAccess,
 ) -> Result<&'a str, &'static str> {
     let chosen = chosen?;
     let is_altered = found.is_inexact && (chosen == path || chosen.contains('\\'));

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::needs::{SandboxPlaces, Use, WriteKind};
+use super::needs::{ObservedAccess, SandboxPlaces, WriteKind};
 use super::places::{is_among_credentials, is_credential_file, parent};
-use super::reasons::Reasons;
+use super::reasons::GrantReasons;
 use crate::event::text::file_name;
 use crate::findings::baseline::{ENTRIES_LISTED_MAX, is_temporary_name};
 use crate::model::paths::{self, with_folders};
@@ -14,7 +14,7 @@ use crate::view::text::is_unsafe_char;
 
 #[derive(Clone, Debug, Default)]
 pub struct PathGrant {
-    pub reasons: Reasons,
+    pub reasons: GrantReasons,
     /// The run made it, and its folder may not be opened, so it must be made beforehand.
     pub must_be_made: bool,
 }
@@ -79,7 +79,7 @@ impl PathGrants {
         let beneath = self
             .by_path
             .extract_if(format!("{path}/")..format!("{path}0"), |_, _| true);
-        let mut reasons = Reasons::default();
+        let mut reasons = GrantReasons::default();
         beneath.for_each(|(_, grant)| reasons.merge(grant.reasons));
         let grant = self.by_path.entry(path.to_owned()).or_default();
         grant.reasons.merge(reasons);
@@ -103,7 +103,7 @@ pub fn is_writable_text(path: &str) -> bool {
 /// The narrowest path whose grant lets a write happen again, or else why there is none.
 pub fn path_to_write<'a>(
     path: &'a str,
-    found: &Use,
+    found: &ObservedAccess,
     places: &SandboxPlaces,
 ) -> Result<&'a str, &'static str> {
     let made = found
@@ -140,7 +140,7 @@ pub fn path_to_write<'a>(
 /// The path whose grant lets a read happen again, with the like reads of the next run.
 pub fn path_to_read<'a>(
     path: &'a str,
-    found: &Use,
+    found: &ObservedAccess,
     places: &'a SandboxPlaces,
 ) -> Result<&'a str, &'static str> {
     let root = Some(&*places.root).filter(|_| places.is_in_root(path));

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
-use super::needs::{Destination, Need, REFUSALS, SandboxPlaces, Scope, Use, WriteKind};
+use super::needs::{
+    Destination, NeededAccess, ObservedAccess, PolicyScope, REFUSALS, SandboxPlaces, WriteKind,
+};
 use crate::event::text::MASK;
 use crate::event::{
     Access, Action, Cause, Event, File, Kind, Net, ProcessId, Protocol, Source, Time,
@@ -30,7 +32,7 @@ pub struct NeedReader {
     pub lacks_calls: bool,
     /// Its sandbox judged single requests, by their methods and paths.
     pub had_inspected_requests: bool,
-    scope: Scope,
+    scope: PolicyScope,
     new_folders: HashSet<Arc<str>>,
     /// The processes that are the agent itself, with its program.
     agents: HashMap<ProcessId, Option<Arc<str>>>,
@@ -38,13 +40,13 @@ pub struct NeedReader {
     processes: ProcessTable<Option<Arc<str>>>,
     own_ports: HashSet<u16>,
     /// The connections that may yet name the host that they are for.
-    open: HashMap<(ProcessId, u16), Use>,
+    open: HashMap<(ProcessId, u16), ObservedAccess>,
     has_own_proxy: bool,
-    out: Vec<Use>,
+    out: Vec<ObservedAccess>,
 }
 
 impl NeedReader {
-    pub fn new(reader: &mut TrailReader, scope: Scope) -> Result<NeedReader> {
+    pub fn new(reader: &mut TrailReader, scope: PolicyScope) -> Result<NeedReader> {
         let workspace = reader.workspace_at_start()?;
         Ok(NeedReader {
             places: workspace
@@ -67,7 +69,7 @@ impl NeedReader {
     pub fn for_each(
         &mut self,
         reader: &mut TrailReader,
-        mut visit: impl FnMut(Use, &SandboxPlaces) -> Result<()>,
+        mut visit: impl FnMut(ObservedAccess, &SandboxPlaces) -> Result<()>,
     ) -> Result<()> {
         reader.for_each(|entry| {
             self.add(&entry.event);
@@ -107,7 +109,10 @@ impl NeedReader {
                     .into_iter()
                     .chain(process.script.as_deref().map(Arc::from))
                 {
-                    self.add_path(Use::by(event, Need::Read(path.clone())), &path);
+                    self.add_path(
+                        ObservedAccess::by(event, NeededAccess::Read(path.clone())),
+                        &path,
+                    );
                 }
             }
             // The agent reached its model through sandtrail's proxy, and without that goes there itself.
@@ -117,10 +122,10 @@ impl NeedReader {
                     host.and_then(|it| Destination::of(&Net::from_endpoint(it)))
                 {
                     destination.port.get_or_insert(443);
-                    self.out.push(Use {
+                    self.out.push(ObservedAccess {
                         cause: Some(Arc::new(Cause::harness_of("the agent"))),
                         program: self.agents.values().flatten().min().cloned(),
-                        ..Use::new(Need::Connect(destination))
+                        ..ObservedAccess::new(NeededAccess::Connect(destination))
                     });
                 }
             }
@@ -185,7 +190,7 @@ impl NeedReader {
         if matches!(owner, Some("sandtrail" | Cause::RUNTIME)) {
             return false;
         }
-        if self.scope == Scope::Agent {
+        if self.scope == PolicyScope::Agent {
             return true;
         }
         // The agent's own sandbox makes room for its wrappers.
@@ -196,7 +201,7 @@ impl NeedReader {
             .process
             .as_ref()
             .is_some_and(|it| self.agents.contains_key(&it.id));
-        if is_by_agent && self.scope == Scope::Commands {
+        if is_by_agent && self.scope == PolicyScope::Commands {
             return false;
         }
         match &event.cause {
@@ -209,10 +214,10 @@ impl NeedReader {
         let mut write = |path: &Arc<str>, write: WriteKind| {
             let is_inexact = file.truncated || file.escaped;
             self.add_path(
-                Use {
+                ObservedAccess {
                     write,
                     is_inexact,
-                    ..Use::by(event, Need::Write(path.clone()))
+                    ..ObservedAccess::by(event, NeededAccess::Write(path.clone()))
                 },
                 path,
             );
@@ -230,9 +235,9 @@ impl NeedReader {
             _ => {
                 let is_inexact = file.truncated || file.escaped;
                 self.add_path(
-                    Use {
+                    ObservedAccess {
                         is_inexact,
-                        ..Use::by(event, Need::Read(file.path.clone()))
+                        ..ObservedAccess::by(event, NeededAccess::Read(file.path.clone()))
                     },
                     &file.path,
                 );
@@ -240,7 +245,7 @@ impl NeedReader {
         }
     }
 
-    fn add_path(&mut self, mut found: Use, path: &str) {
+    fn add_path(&mut self, mut found: ObservedAccess, path: &str) {
         let is_no_file = path.starts_with("/memfd:")
             || path.starts_with("/pipe:")
             || path.starts_with("/socket:");
@@ -272,8 +277,10 @@ impl NeedReader {
         }
         if let Some(path) = &net.path {
             if !event.routine && matches!(event.kind, Kind::NetConnect | Kind::NetListen) {
-                self.out
-                    .push(Use::by(event, Need::UnixSocket(path.clone())));
+                self.out.push(ObservedAccess::by(
+                    event,
+                    NeededAccess::UnixSocket(path.clone()),
+                ));
             }
             return;
         }
@@ -297,12 +304,12 @@ impl NeedReader {
             .process
             .iter()
             .flat_map(|it| self.processes.lineage(it.id).skip(1));
-        let mut found = Use {
+        let mut found = ObservedAccess {
             ancestors: lineage.filter_map(|row| row.data.clone()).collect(),
             address: net.address.filter(|_| net.proxy.is_none()),
             is_tcp: net.protocol == Protocol::Tcp,
             can_use_proxy: event.kind != Kind::NetConnect,
-            ..Use::by(event, Need::Connect(destination))
+            ..ObservedAccess::by(event, NeededAccess::Connect(destination))
         };
         if let Some(policy) = &event.detail().policy {
             // The connection itself was allowed, and has a verdict of its own.

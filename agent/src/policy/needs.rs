@@ -12,7 +12,7 @@ pub(super) const REFUSALS: [&str; 3] = ["EACCES", "EPERM", "EROFS"];
 
 /// What a sandbox confines, and so whose events its policy must allow.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Scope {
+pub enum PolicyScope {
     /// The agent with all that it starts.
     Agent,
     /// All that tool calls do.
@@ -22,7 +22,7 @@ pub enum Scope {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Need {
+pub enum NeededAccess {
     Read(Arc<str>),
     Write(Arc<str>),
     Connect(Destination),
@@ -48,8 +48,8 @@ pub enum WriteKind {
 
 /// One need, with what its event says about it.
 #[derive(Clone, Debug)]
-pub struct Use {
-    pub need: Need,
+pub struct ObservedAccess {
+    pub need: NeededAccess,
     pub cause: Option<Arc<Cause>>,
     pub program: Option<Arc<str>>,
     /// For a connection: the programs above that one.
@@ -67,35 +67,39 @@ pub struct Use {
     pub can_use_proxy: bool,
 }
 
-impl Need {
+impl NeededAccess {
     pub fn verb(&self) -> &'static str {
         match self {
-            Need::Read(_) => "read",
-            Need::Write(_) => "write",
-            Need::Connect(_) | Need::UnixSocket(_) => "connect",
+            NeededAccess::Read(_) => "read",
+            NeededAccess::Write(_) => "write",
+            NeededAccess::Connect(_) | NeededAccess::UnixSocket(_) => "connect",
         }
     }
 
     pub fn target(&self) -> String {
         match self {
-            Need::Read(path) | Need::Write(path) => path.to_string(),
-            Need::Connect(destination) => destination.to_string(),
-            Need::UnixSocket(path) => path.clone(),
+            NeededAccess::Read(path) | NeededAccess::Write(path) => path.to_string(),
+            NeededAccess::Connect(destination) => destination.to_string(),
+            NeededAccess::UnixSocket(path) => path.clone(),
         }
     }
 
     /// The needs of one event by itself, without regard to its outcome.
-    pub fn of(event: &Event) -> Vec<Need> {
+    pub fn of(event: &Event) -> Vec<NeededAccess> {
         if let Some(file) = &event.file {
             let is_read = file.access == Some(Access::Read) && !file.created;
             let paths = [file.path.clone()].into_iter().chain(file.to.clone());
             return paths
-                .map(if is_read { Need::Read } else { Need::Write })
+                .map(if is_read {
+                    NeededAccess::Read
+                } else {
+                    NeededAccess::Write
+                })
                 .collect();
         }
         let net = event.detail().net.as_ref();
         net.and_then(Destination::of)
-            .map(Need::Connect)
+            .map(NeededAccess::Connect)
             .into_iter()
             .collect()
     }
@@ -136,9 +140,9 @@ impl std::fmt::Display for Destination {
     }
 }
 
-impl Use {
-    pub fn new(need: Need) -> Use {
-        Use {
+impl ObservedAccess {
+    pub fn new(need: NeededAccess) -> ObservedAccess {
+        ObservedAccess {
             need,
             cause: None,
             program: None,
@@ -153,16 +157,16 @@ impl Use {
         }
     }
 
-    pub(super) fn by(event: &Event, need: Need) -> Use {
+    pub(super) fn by(event: &Event, need: NeededAccess) -> ObservedAccess {
         let is_refused = event
             .error
             .as_deref()
             .is_some_and(|it| REFUSALS.contains(&it));
-        Use {
+        ObservedAccess {
             cause: event.cause.clone(),
             program: event.process.as_ref().and_then(|it| it.exe.clone()),
             was_denied: is_refused || event.is_denial(),
-            ..Use::new(need)
+            ..ObservedAccess::new(need)
         }
     }
 }

@@ -16,7 +16,7 @@ pub type CallKey = (usize, Arc<str>);
 pub type CallNames = BTreeMap<CallKey, String>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Reasons {
+pub struct GrantReasons {
     /// The first few.
     pub calls: BTreeSet<CallKey>,
     pub has_more: bool,
@@ -24,7 +24,7 @@ pub struct Reasons {
     pub others: BTreeSet<Arc<str>>,
 }
 
-impl Reasons {
+impl GrantReasons {
     pub fn add(&mut self, trail: usize, cause: Option<&Cause>, program: Option<&str>) {
         let mut has_call = false;
         for call in cause.into_iter().flat_map(Cause::calls) {
@@ -43,7 +43,7 @@ impl Reasons {
         }
     }
 
-    pub fn merge(&mut self, other: Reasons) {
+    pub fn merge(&mut self, other: GrantReasons) {
         other.calls.into_iter().for_each(|call| self.add_call(call));
         self.has_more |= other.has_more;
         let room = CALLS_KEPT.saturating_sub(self.others.len());

@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 
-use super::check::Verdict;
-use super::draft::Draft;
+use super::check::PolicyVerdict;
+use super::draft::PolicyDraft;
 use super::formats::PolicyFormat;
-use super::needs::{Destination, Need, SandboxPlaces, Use, WriteKind};
+use super::needs::{Destination, NeededAccess, ObservedAccess, SandboxPlaces, WriteKind};
 use super::reasons::CallNames;
 use crate::event::Workspace;
 use crate::model::paths::Credential;
@@ -26,16 +26,16 @@ fn places() -> SandboxPlaces {
 }
 
 /// `VERB TARGET`. In a path, `|` follows the outermost folder that the run made.
-fn parse(step: &str) -> Use {
+fn parse(step: &str) -> ObservedAccess {
     let (verb, target) = step.split_once(' ').unwrap();
     let path = target.replace('|', "");
     let need = match verb {
-        "read" => Need::Read(path.into()),
-        "connect" => Need::Connect(Destination {
+        "read" => NeededAccess::Read(path.into()),
+        "connect" => NeededAccess::Connect(Destination {
             host: path,
             port: Some(443),
         }),
-        _ => Need::Write(path.into()),
+        _ => NeededAccess::Write(path.into()),
     };
     let write = match verb {
         "create" => WriteKind::Create,
@@ -43,16 +43,16 @@ fn parse(step: &str) -> Use {
         _ => WriteKind::InPlace,
     };
     let new_folder = target.split_once('|').map(|(folder, _)| folder.into());
-    Use {
+    ObservedAccess {
         write,
         new_folder,
         program: Some("/usr/bin/curl".into()),
-        ..Use::new(need)
+        ..ObservedAccess::new(need)
     }
 }
 
-fn draft_of(steps: &[impl AsRef<str>]) -> Draft {
-    let mut draft = Draft::default();
+fn draft_of(steps: &[impl AsRef<str>]) -> PolicyDraft {
+    let mut draft = PolicyDraft::default();
     for step in steps {
         draft.add(0, &parse(step.as_ref()), &places()).unwrap();
     }
@@ -175,7 +175,7 @@ fn the_denied_places_hold_credentials() {
 #[test]
 fn what_raised_a_finding_is_denied_inside_what_is_allowed() {
     for format in [PolicyFormat::Srt, PolicyFormat::Claude, PolicyFormat::Codex] {
-        let mut draft = Draft::default();
+        let mut draft = PolicyDraft::default();
         let steps = [
             "read /home/u/app/.env",
             "write /home/u/app/run.sh",
@@ -194,7 +194,7 @@ fn what_raised_a_finding_is_denied_inside_what_is_allowed() {
             .unwrap();
         for step in &steps {
             assert!(
-                matches!(policy.judge(step, &places()), Verdict::Denied(_)),
+                matches!(policy.judge(step, &places()), PolicyVerdict::Denied(_)),
                 "{format:?} {step:?}"
             );
         }
@@ -255,7 +255,7 @@ fn each_format_matches_hosts_in_its_own_way() {
         let is_allowed = |host| {
             matches!(
                 policy.judge(&parse(&format!("connect {host}")), &places()),
-                Verdict::Allowed(_)
+                PolicyVerdict::Allowed(_)
             )
         };
         assert_eq!(
@@ -291,10 +291,10 @@ proptest! {
             for step in &steps {
                 let found = parse(step);
                 let is_said = draft.omissions.keys().any(|need| found.need.target().starts_with(&need.target()));
-                prop_assert!(is_said || matches!(policy.judge(&found, &places()), Verdict::Allowed(_)), "{format:?} {step:?}\n{text}");
+                prop_assert!(is_said || matches!(policy.judge(&found, &places()), PolicyVerdict::Allowed(_)), "{format:?} {step:?}\n{text}");
             }
             for planted in ["create /home/u/planted", "write /srv/other", "read /home/u/.ssh/id_rsa", "connect new.example"] {
-                prop_assert!(matches!(policy.judge(&parse(planted), &places()), Verdict::Denied(_)), "{format:?} {planted}\n{text}");
+                prop_assert!(matches!(policy.judge(&parse(planted), &places()), PolicyVerdict::Denied(_)), "{format:?} {planted}\n{text}");
             }
         }
     }

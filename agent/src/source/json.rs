@@ -68,6 +68,13 @@ impl<'a> LazyObject<'a> {
         number.strip_suffix(".0").unwrap_or(number).parse().ok()
     }
 
+    /// The sum of those counts that are present, if any is.
+    pub fn sum_of_counts(&self, keys: &[&str]) -> Option<u64> {
+        keys.iter()
+            .filter_map(|key| self.count(key))
+            .reduce(u64::saturating_add)
+    }
+
     /// Whether a member is this plain string.
     pub fn has_string(&self, key: &str, value: &str) -> bool {
         self.get::<&str>(key) == Some(value)

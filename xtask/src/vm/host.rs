@@ -27,7 +27,7 @@ const KUBERNETES_PROGRAMS: [&str; 6] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Scenario {
+pub enum GuestScenario {
     /// The unit, its config, Docker and DarkShell's nesting
     Host,
     /// Real Claude Code in a container
@@ -59,7 +59,7 @@ pub fn machine(shell: &Shell) -> Result<PathBuf> {
 }
 
 /// Runs each scenario in a fresh guest, with this package.
-pub fn run(shell: &Shell, scenarios: &[Scenario], package: &Path) -> Result<()> {
+pub fn run(shell: &Shell, scenarios: &[GuestScenario], package: &Path) -> Result<()> {
     let machine = machine(shell)?;
     let qemu = Qemu::fetch(&mut Archive::new(shell))?;
     for &scenario in scenarios {
@@ -102,15 +102,15 @@ pub fn run(shell: &Shell, scenarios: &[Scenario], package: &Path) -> Result<()> 
     Ok(())
 }
 
-fn add_files(shell: &Shell, scenario: Scenario, job: &Path) -> Result<()> {
-    if matches!(scenario, Scenario::Agent | Scenario::Kubernetes) {
+fn add_files(shell: &Shell, scenario: GuestScenario, job: &Path) -> Result<()> {
+    if matches!(scenario, GuestScenario::Agent | GuestScenario::Kubernetes) {
         shell.copy_file(agents::claude_code(shell)?, job.join("claude"))?;
         shell.copy_file("tests/programs/scripted_model.py", job)?;
     }
-    if scenario == Scenario::Upgrade {
+    if scenario == GuestScenario::Upgrade {
         shell.copy_file(old_package(shell)?, job.join("old.deb"))?;
     }
-    if scenario == Scenario::Kubernetes {
+    if scenario == GuestScenario::Kubernetes {
         let installed =
             tools::conda(shell, KUBERNETES)?.context("install micromamba, then try again")?;
         let programs = shell.create_dir(job.join("kubernetes"))?;
@@ -149,16 +149,18 @@ fn old_package(shell: &Shell) -> Result<PathBuf> {
     Ok(package)
 }
 
-fn boot(qemu: &Qemu, scenario: Scenario, machine: &Path, folder: &Path) -> Result<()> {
+fn boot(qemu: &Qemu, scenario: GuestScenario, machine: &Path, folder: &Path) -> Result<()> {
     // Claude Code needs the newer instructions, which are slower to emulate.
     let (processor, cores, memory) = match scenario {
-        Scenario::Host | Scenario::Upgrade => ("qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt", "2", "2G"),
-        Scenario::Agent | Scenario::Kubernetes => ("max,la57=off", "2", "5G"),
+        GuestScenario::Host | GuestScenario::Upgrade => {
+            ("qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt", "2", "2G")
+        }
+        GuestScenario::Agent | GuestScenario::Kubernetes => ("max,la57=off", "2", "5G"),
     };
     let (machine, folder_name) = (machine.display(), folder.display());
     let mut command = qemu.emulator(Architecture::Amd64)?;
     command.args(["-cpu", processor, "-smp", cores, "-m", memory]);
-    if scenario != Scenario::Upgrade {
+    if scenario != GuestScenario::Upgrade {
         command.arg("-no-reboot");
     }
     let options = [

@@ -19,7 +19,7 @@ use super::bindings::{Basis, BindingSet};
 use super::calls::{CallWindow, CallWindows};
 use super::keys::{Digest, MatchKey};
 use super::matchers::{self, ExecContext, Matcher};
-use super::origin::Origin;
+use super::origin::ProcessOrigin;
 use super::parse_budget::ParseBudget;
 use super::roles::Role;
 use super::tree::{Exec, PROCESS_LIMITS, ProcessState, ProcessTree, RootedBindings};
@@ -156,13 +156,13 @@ impl Engine {
             .parent
             .is_some_and(|id| self.tree.processes.get(id).is_some());
         if !has_parent && let Some(known) = self.tree.processes.get_mut(process.id) {
-            known.origin = Origin::of_joined(process);
+            known.origin = ProcessOrigin::of_joined(process);
         }
     }
 
     pub fn add_made_folder(&mut self, id: ProcessId) {
         if let Some(process) = self.tree.processes.get_mut(id)
-            && let Origin::Runtime { is_creating } = &mut process.origin
+            && let ProcessOrigin::Runtime { is_creating } = &mut process.origin
         {
             *is_creating = true;
         }
@@ -178,7 +178,7 @@ impl Engine {
         let origin = known.origin.after_exec(process);
         if known.origin.is_runtime() && !origin.is_runtime() {
             known.handed_over = Some(time);
-            if origin == Origin::Workload {
+            if origin == ProcessOrigin::Workload {
                 // A tap may be the workload, and may have said so already.
                 self.declared_roles.entry(process.id).or_insert(Role::Root);
             }

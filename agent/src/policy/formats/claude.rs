@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::patterns::PathPattern;
 use super::srt::{self, PathEntry, SrtPolicy};
-use crate::policy::draft::Draft;
+use crate::policy::draft::PolicyDraft;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -49,7 +49,7 @@ struct ClaudeFilesystem {
     deny_write: Vec<String>,
 }
 
-pub fn write(draft: &mut Draft) -> Result<String> {
+pub fn write(draft: &mut PolicyDraft) -> Result<String> {
     super::omit_globs(draft);
     let (network, filesystem) = srt::lists(draft);
     draft.notes.insert("pass the draft with `claude --settings FILE`, since a project's settings cannot set strictAllowlist".into());

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::patterns::{PathPattern, has_glob, subdomain_of};
 use super::{HEADING, comment, quoted};
 use crate::model::paths::{is_within, with_folders};
-use crate::policy::check::{Enforcer, Verdict};
-use crate::policy::draft::Draft;
-use crate::policy::needs::{self, Destination, Need, SandboxPlaces, Use};
-use crate::policy::reasons::{CallNames, Reasons};
+use crate::policy::check::{PolicyEvaluator, PolicyVerdict};
+use crate::policy::draft::PolicyDraft;
+use crate::policy::needs::{self, Destination, NeededAccess, ObservedAccess, SandboxPlaces};
+use crate::policy::reasons::{CallNames, GrantReasons};
 
 /// What `:minimal` makes readable.
 const MINIMAL: [&str; 9] = [
@@ -36,7 +36,7 @@ enum PathAccess {
     Deny,
 }
 
-pub fn write(draft: &mut Draft, names: &CallNames) -> String {
+pub fn write(draft: &mut PolicyDraft, names: &CallNames) -> String {
     super::omit_globs(draft);
     super::omit_sockets(draft, "this format has no rule for it on Linux");
     draft
@@ -88,8 +88,8 @@ pub fn write(draft: &mut Draft, names: &CallNames) -> String {
     text + &network(draft, names)
 }
 
-fn network(draft: &mut Draft, names: &CallNames) -> String {
-    let mut domains = BTreeMap::<&str, Reasons>::new();
+fn network(draft: &mut PolicyDraft, names: &CallNames) -> String {
+    let mut domains = BTreeMap::<&str, GrantReasons>::new();
     for (destination, grant) in &draft.hosts {
         domains
             .entry(&destination.host)
@@ -293,16 +293,16 @@ impl CodexPolicy {
         }
     }
 
-    fn judge_path(&self, path: &str, is_write: bool, places: &SandboxPlaces) -> Verdict {
+    fn judge_path(&self, path: &str, is_write: bool, places: &SandboxPlaces) -> PolicyVerdict {
         let covering = self
             .paths
             .iter()
             .filter_map(|rule| Some((rule.pattern.depth_over(path, places)?, rule)));
         let Some((depth, rule)) = covering.max_by_key(|(depth, rule)| (*depth, rule.access)) else {
             return if needs::is_provided(path) {
-                Verdict::BY_DEFAULT
+                PolicyVerdict::BY_DEFAULT
             } else {
-                Verdict::no_rule()
+                PolicyVerdict::no_rule()
             };
         };
         let is_in_git = with_folders(path).any(|it| {
@@ -310,22 +310,22 @@ impl CodexPolicy {
                 .is_some_and(|root| root.len() == depth)
         });
         match rule.access {
-            PathAccess::Deny => Verdict::Denied(format!("the rule is {}", rule.name)),
-            PathAccess::Read if is_write && needs::is_provided(path) => Verdict::BY_DEFAULT,
-            PathAccess::Read if is_write => Verdict::Denied("it may only be read".into()),
+            PathAccess::Deny => PolicyVerdict::Denied(format!("the rule is {}", rule.name)),
+            PathAccess::Read if is_write && needs::is_provided(path) => PolicyVerdict::BY_DEFAULT,
+            PathAccess::Read if is_write => PolicyVerdict::Denied("it may only be read".into()),
             PathAccess::Write if is_write && is_in_git => {
-                Verdict::Denied("Codex keeps .git read-only, unless it has a rule".into())
+                PolicyVerdict::Denied("Codex keeps .git read-only, unless it has a rule".into())
             }
-            _ => Verdict::Allowed(Some(rule.name.clone())),
+            _ => PolicyVerdict::Allowed(Some(rule.name.clone())),
         }
     }
 
-    fn judge_host(&self, destination: &Destination) -> Verdict {
+    fn judge_host(&self, destination: &Destination) -> PolicyVerdict {
         if !self.network.enabled {
-            return Verdict::Denied("the network is off".into());
+            return PolicyVerdict::Denied("the network is off".into());
         }
         if !self.has_proxy {
-            return Verdict::BY_DEFAULT;
+            return PolicyVerdict::BY_DEFAULT;
         }
         let host = &destination.host;
         let matches =
@@ -341,27 +341,27 @@ impl CodexPolicy {
             .filter(|(pattern, _)| matches(pattern));
         match matching.max_by_key(|(_, access)| **access == DomainAccess::Deny) {
             Some((pattern, DomainAccess::Allow)) => {
-                Verdict::Allowed(Some(format!("allow {pattern}")))
+                PolicyVerdict::Allowed(Some(format!("allow {pattern}")))
             }
             Some((pattern, DomainAccess::Deny)) => {
-                Verdict::Denied(format!("the rule is deny {pattern}"))
+                PolicyVerdict::Denied(format!("the rule is deny {pattern}"))
             }
-            None => Verdict::no_rule(),
+            None => PolicyVerdict::no_rule(),
         }
     }
 }
 
-impl Enforcer for CodexPolicy {
-    fn judge(&self, found: &Use, places: &SandboxPlaces) -> Verdict {
+impl PolicyEvaluator for CodexPolicy {
+    fn judge(&self, found: &ObservedAccess, places: &SandboxPlaces) -> PolicyVerdict {
         let verdict = match &found.need {
-            _ if self.is_unconfined => Verdict::BY_DEFAULT,
-            Need::Read(path) => self.judge_path(path, false, places),
-            Need::Write(path) => self.judge_path(path, true, places),
-            Need::Connect(destination) => self.judge_host(destination),
-            Need::UnixSocket(_) => Verdict::Unknown("it is a Unix socket"),
+            _ if self.is_unconfined => PolicyVerdict::BY_DEFAULT,
+            NeededAccess::Read(path) => self.judge_path(path, false, places),
+            NeededAccess::Write(path) => self.judge_path(path, true, places),
+            NeededAccess::Connect(destination) => self.judge_host(destination),
+            NeededAccess::UnixSocket(_) => PolicyVerdict::Unknown("it is a Unix socket"),
         };
-        if self.unknown_base.is_some() && verdict == Verdict::no_rule() {
-            return Verdict::Unknown("the profile that this one extends may allow it");
+        if self.unknown_base.is_some() && verdict == PolicyVerdict::no_rule() {
+            return PolicyVerdict::Unknown("the profile that this one extends may allow it");
         }
         verdict
     }

@@ -11,9 +11,9 @@ use std::path::Path;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::check::Enforcer;
-use super::draft::Draft;
-use super::needs::{Need, Scope};
+use super::check::PolicyEvaluator;
+use super::draft::PolicyDraft;
+use super::needs::{NeededAccess, PolicyScope};
 use super::reasons::CallNames;
 use crate::view::text::escape;
 
@@ -46,16 +46,16 @@ impl PolicyFormat {
         }
     }
 
-    pub fn scope(self) -> Scope {
+    pub fn scope(self) -> PolicyScope {
         match self {
-            PolicyFormat::Srt | PolicyFormat::Openshell => Scope::Agent,
-            PolicyFormat::Claude => Scope::Commands,
-            PolicyFormat::Codex => Scope::Calls,
+            PolicyFormat::Srt | PolicyFormat::Openshell => PolicyScope::Agent,
+            PolicyFormat::Claude => PolicyScope::Commands,
+            PolicyFormat::Codex => PolicyScope::Calls,
         }
     }
 
     /// Also takes out of the draft, and notes there, what the format cannot express.
-    pub fn write(self, draft: &mut Draft, names: &CallNames) -> Result<String> {
+    pub fn write(self, draft: &mut PolicyDraft, names: &CallNames) -> Result<String> {
         let text = match self {
             PolicyFormat::Srt => srt::write(draft)?,
             PolicyFormat::Claude => claude::write(draft)?,
@@ -82,7 +82,7 @@ impl PolicyFormat {
         Ok(text)
     }
 
-    pub fn read(self, text: &str) -> Result<Box<dyn Enforcer>> {
+    pub fn read(self, text: &str) -> Result<Box<dyn PolicyEvaluator>> {
         Ok(match self {
             PolicyFormat::Srt => Box::new(srt::read(text)?),
             PolicyFormat::Claude => Box::new(claude::read(text)?),
@@ -105,19 +105,19 @@ fn comment(lines: Vec<String>, indent: &str) -> String {
 }
 
 /// Takes out the paths that a format would read as globs.
-fn omit_globs(draft: &mut Draft) {
+fn omit_globs(draft: &mut PolicyDraft) {
     const WHY: &str = "this format would read its name as a glob";
     let is_glob = |path: &String, _: &mut _| patterns::has_glob(path);
     for (path, grant) in Vec::from_iter(draft.writes.by_path.extract_if(.., is_glob)) {
-        draft.cannot_express(Need::Write(path.into()), &grant.reasons, WHY);
+        draft.cannot_express(NeededAccess::Write(path.into()), &grant.reasons, WHY);
     }
     for (path, grant) in Vec::from_iter(draft.reads.by_path.extract_if(.., is_glob)) {
-        draft.cannot_express(Need::Read(path.into()), &grant.reasons, WHY);
+        draft.cannot_express(NeededAccess::Read(path.into()), &grant.reasons, WHY);
     }
 }
 
-fn omit_sockets(draft: &mut Draft, why: &str) {
+fn omit_sockets(draft: &mut PolicyDraft, why: &str) {
     for (path, reasons) in std::mem::take(&mut draft.sockets) {
-        draft.cannot_express(Need::UnixSocket(path), &reasons, why);
+        draft.cannot_express(NeededAccess::UnixSocket(path), &reasons, why);
     }
 }

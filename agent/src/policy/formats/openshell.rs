@@ -11,10 +11,10 @@ use serde::de::IgnoredAny;
 
 use super::patterns::{PathPattern, deepest, has_glob, is_local, subdomain_of};
 use super::{HEADING, comment, quoted};
-use crate::policy::check::{Enforcer, Verdict};
-use crate::policy::draft::{Draft, HostGrant};
+use crate::policy::check::{PolicyEvaluator, PolicyVerdict};
+use crate::policy::draft::{HostGrant, PolicyDraft};
 use crate::policy::grants::is_writable_text;
-use crate::policy::needs::{Destination, Need, SandboxPlaces, Use};
+use crate::policy::needs::{Destination, NeededAccess, ObservedAccess, SandboxPlaces};
 use crate::policy::reasons::CallNames;
 
 const PATHS_MAX: usize = 256;
@@ -31,7 +31,7 @@ const BASELINE_READS: [&str; 7] = [
 ];
 const BASELINE_WRITES: [&str; 3] = ["/sandbox", "/tmp", "/dev/null"];
 
-pub fn write(draft: &mut Draft, names: &CallNames) -> String {
+pub fn write(draft: &mut PolicyDraft, names: &CallNames) -> String {
     // Landlock does not govern a connection to a socket.
     draft.sockets.clear();
     keep_to_limits(draft);
@@ -66,8 +66,8 @@ pub fn write(draft: &mut Draft, names: &CallNames) -> String {
     text + &network(draft, names)
 }
 
-fn keep_to_limits(draft: &mut Draft) {
-    let excess = |draft: &Draft| {
+fn keep_to_limits(draft: &mut PolicyDraft) {
+    let excess = |draft: &PolicyDraft| {
         (draft.reads.by_path.len() + draft.writes.by_path.len()).saturating_sub(PATHS_MAX)
     };
     while excess(draft) > 0
@@ -93,9 +93,9 @@ fn keep_to_limits(draft: &mut Draft) {
         };
         for (path, grant) in Vec::from_iter(grants.by_path.extract_if(.., is_dropped)) {
             let need = if is_write {
-                Need::Write(path.into())
+                NeededAccess::Write(path.into())
             } else {
-                Need::Read(path.into())
+                NeededAccess::Read(path.into())
             };
             draft.cannot_express(need, &grant.reasons, &why);
         }
@@ -103,7 +103,7 @@ fn keep_to_limits(draft: &mut Draft) {
 }
 
 /// Each host has a rule of its own, since a rule lets all its programs reach all its hosts.
-fn network(draft: &mut Draft, names: &CallNames) -> String {
+fn network(draft: &mut PolicyDraft, names: &CallNames) -> String {
     let mut text = String::new();
     let mut keys = BTreeSet::new();
     for (destination, mut grant) in std::mem::take(&mut draft.hosts) {
@@ -113,7 +113,7 @@ fn network(draft: &mut Draft, names: &CallNames) -> String {
         let port = match port_of(&destination, &grant) {
             Ok(port) => port,
             Err(why) => {
-                draft.cannot_express(Need::Connect(destination), &grant.reasons, why);
+                draft.cannot_express(NeededAccess::Connect(destination), &grant.reasons, why);
                 continue;
             }
         };
@@ -204,13 +204,13 @@ struct FilesystemPolicy {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct NetworkRule {
-    endpoints: Vec<Endpoint>,
-    binaries: Vec<Binary>,
+    endpoints: Vec<AllowedEndpoint>,
+    binaries: Vec<AllowedProgram>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Endpoint {
+struct AllowedEndpoint {
     host: String,
     port: Option<u16>,
     ports: Vec<u16>,
@@ -218,7 +218,7 @@ struct Endpoint {
 }
 
 #[derive(Deserialize)]
-struct Binary {
+struct AllowedProgram {
     path: String,
 }
 
@@ -277,7 +277,7 @@ pub fn read(text: &str) -> Result<OpenShellPolicy> {
     })
 }
 
-impl Endpoint {
+impl AllowedEndpoint {
     fn matches(&self, destination: &Destination) -> bool {
         let host = &destination.host;
         let is_host = match (self.host.strip_prefix("**."), self.host.strip_prefix("*.")) {
@@ -297,28 +297,28 @@ impl Endpoint {
 }
 
 impl OpenShellPolicy {
-    fn judge_path(&self, path: &str, is_write: bool, places: &SandboxPlaces) -> Verdict {
+    fn judge_path(&self, path: &str, is_write: bool, places: &SandboxPlaces) -> PolicyVerdict {
         if let Some((_, grant)) = deepest(&self.read_write, path, places) {
-            return Verdict::Allowed(Some(format!("read_write {}", grant.text)));
+            return PolicyVerdict::Allowed(Some(format!("read_write {}", grant.text)));
         }
         if !is_write && let Some((_, grant)) = deepest(&self.read_only, path, places) {
-            return Verdict::Allowed(Some(format!("read_only {}", grant.text)));
+            return PolicyVerdict::Allowed(Some(format!("read_only {}", grant.text)));
         }
         let is_implied = deepest(&self.implied_writes, path, places).is_some()
             || (!is_write && deepest(&self.implied_reads, path, places).is_some());
         if is_implied {
-            Verdict::BY_DEFAULT
+            PolicyVerdict::BY_DEFAULT
         } else {
-            Verdict::no_rule()
+            PolicyVerdict::no_rule()
         }
     }
 
-    fn judge_host(&self, destination: &Destination, found: &Use) -> Verdict {
+    fn judge_host(&self, destination: &Destination, found: &ObservedAccess) -> PolicyVerdict {
         if destination.is_loopback()
             || !found.is_tcp
             || found.address.as_ref().is_some_and(is_local)
         {
-            return Verdict::Denied(
+            return PolicyVerdict::Denied(
                 "OpenShell passes only TCP, and never to loopback or link-local addresses".into(),
             );
         }
@@ -328,7 +328,7 @@ impl OpenShellPolicy {
             .chain(&found.ancestors)
             .map(|it| &**it)
             .collect();
-        let is_listed = |binary: &Binary| {
+        let is_listed = |binary: &AllowedProgram| {
             let glob = GlobBuilder::new(&binary.path)
                 .literal_separator(true)
                 .build();
@@ -338,7 +338,7 @@ impl OpenShellPolicy {
                     .any(|it| glob.compile_matcher().is_match(it))
             })
         };
-        let mut verdict = Verdict::no_rule();
+        let mut verdict = PolicyVerdict::no_rule();
         for (key, rule) in &self.rules {
             if !rule
                 .endpoints
@@ -348,9 +348,9 @@ impl OpenShellPolicy {
                 continue;
             }
             if rule.binaries.iter().any(is_listed) {
-                return Verdict::Allowed(Some(format!("network_policies {key}")));
+                return PolicyVerdict::Allowed(Some(format!("network_policies {key}")));
             }
-            verdict = Verdict::Denied(format!(
+            verdict = PolicyVerdict::Denied(format!(
                 "the rule {key} does not list {}",
                 programs.first().unwrap_or(&"its program")
             ));
@@ -359,13 +359,13 @@ impl OpenShellPolicy {
     }
 }
 
-impl Enforcer for OpenShellPolicy {
-    fn judge(&self, found: &Use, places: &SandboxPlaces) -> Verdict {
+impl PolicyEvaluator for OpenShellPolicy {
+    fn judge(&self, found: &ObservedAccess, places: &SandboxPlaces) -> PolicyVerdict {
         match &found.need {
-            Need::Read(path) => self.judge_path(path, false, places),
-            Need::Write(path) => self.judge_path(path, true, places),
-            Need::Connect(destination) => self.judge_host(destination, found),
-            Need::UnixSocket(_) => Verdict::BY_DEFAULT,
+            NeededAccess::Read(path) => self.judge_path(path, false, places),
+            NeededAccess::Write(path) => self.judge_path(path, true, places),
+            NeededAccess::Connect(destination) => self.judge_host(destination, found),
+            NeededAccess::UnixSocket(_) => PolicyVerdict::BY_DEFAULT,
         }
     }
 

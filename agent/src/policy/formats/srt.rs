@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::patterns::{PathPattern, deepest, has_glob, is_local, subdomain_of};
 use crate::event::Net;
 use crate::model::paths::{is_within, with_folders};
-use crate::policy::check::{Enforcer, Verdict};
-use crate::policy::draft::Draft;
-use crate::policy::needs::{self, Destination, Need, SandboxPlaces, Use, WriteKind};
+use crate::policy::check::{PolicyEvaluator, PolicyVerdict};
+use crate::policy::draft::PolicyDraft;
+use crate::policy::needs::{
+    self, Destination, NeededAccess, ObservedAccess, SandboxPlaces, WriteKind,
+};
 use crate::policy::places::is_among_credentials;
 
 const PROTECTED: &str = "the sandbox protects it, whatever the rules say";
@@ -67,7 +69,7 @@ impl PathEntry {
     }
 }
 
-pub fn write(draft: &mut Draft) -> Result<String> {
+pub fn write(draft: &mut PolicyDraft) -> Result<String> {
     let (network, filesystem) = lists(draft);
     Ok(serde_json::to_string_pretty(&SrtSettings {
         network,
@@ -75,7 +77,7 @@ pub fn write(draft: &mut Draft) -> Result<String> {
     })? + "\n")
 }
 
-pub fn lists(draft: &mut Draft) -> (SrtNetwork, SrtFilesystem) {
+pub fn lists(draft: &mut PolicyDraft) -> (SrtNetwork, SrtFilesystem) {
     super::omit_sockets(
         draft,
         "only allowAllUnixSockets would allow it, with every other Unix socket",
@@ -87,11 +89,11 @@ pub fn lists(draft: &mut Draft) -> (SrtNetwork, SrtFilesystem) {
     // All is readable unless it is denied, so no read needs a rule.
     draft.reads.by_path.clear();
     draft.omissions.retain(|need, it| {
-        it.is_harmful || !matches!(need, Need::Read(path) if !is_among_credentials(path))
+        it.is_harmful || !matches!(need, NeededAccess::Read(path) if !is_among_credentials(path))
     });
     draft.notes.insert("this format leaves every file readable but those in denyRead, and lets any program reach an allowed host".into());
     for (path, reasons) in std::mem::take(&mut draft.protected_writes) {
-        draft.cannot_express(Need::Write(path.into()), &reasons, PROTECTED);
+        draft.cannot_express(NeededAccess::Write(path.into()), &reasons, PROTECTED);
     }
 
     let mut denied_reads = BTreeSet::from_iter(draft.credentials_to_deny());
@@ -135,11 +137,11 @@ pub fn lists(draft: &mut Draft) -> (SrtNetwork, SrtFilesystem) {
     (network, filesystem)
 }
 
-fn domains(draft: &mut Draft) -> Vec<String> {
+fn domains(draft: &mut PolicyDraft) -> Vec<String> {
     let is_dotless = |it: &Destination, _: &mut _| it.address().is_none() && !it.host.contains('.');
     for (destination, grant) in Vec::from_iter(draft.hosts.extract_if(.., is_dotless)) {
         draft.cannot_express(
-            Need::Connect(destination),
+            NeededAccess::Connect(destination),
             &grant.reasons,
             "this format takes no name without a dot",
         );
@@ -221,32 +223,37 @@ impl SrtPolicy {
         }
     }
 
-    fn judge_read(&self, path: &str, places: &SandboxPlaces) -> Verdict {
+    fn judge_read(&self, path: &str, places: &SandboxPlaces) -> PolicyVerdict {
         let Some((denied_at, denial)) = deepest(&self.deny_read, path, places) else {
-            return Verdict::BY_DEFAULT;
+            return PolicyVerdict::BY_DEFAULT;
         };
         if let Some((depth, grant)) = deepest(&self.allow_read, path, places)
             && depth >= denied_at
         {
-            return Verdict::Allowed(Some(format!("allowRead {}", grant.text)));
+            return PolicyVerdict::Allowed(Some(format!("allowRead {}", grant.text)));
         }
         // What may be written is put back after what may not be read has been hidden.
         match deepest(&self.allow_write, path, places) {
             Some((depth, grant)) if depth > denied_at => {
-                Verdict::Allowed(Some(format!("allowWrite {}", grant.text)))
+                PolicyVerdict::Allowed(Some(format!("allowWrite {}", grant.text)))
             }
-            _ => Verdict::Denied(format!("denyRead has {}", denial.text)),
+            _ => PolicyVerdict::Denied(format!("denyRead has {}", denial.text)),
         }
     }
 
-    fn judge_write(&self, path: &str, found: &Use, places: &SandboxPlaces) -> Verdict {
+    fn judge_write(
+        &self,
+        path: &str,
+        found: &ObservedAccess,
+        places: &SandboxPlaces,
+    ) -> PolicyVerdict {
         if let Some((_, denial)) = deepest(&self.deny_write, path, places) {
-            return Verdict::Denied(format!("denyWrite has {}", denial.text));
+            return PolicyVerdict::Denied(format!("denyWrite has {}", denial.text));
         }
         if let Some(place) = places.protected_place(path, found.new_folder.as_deref())
             && !(self.allows_git_config && place.ends_with("/.git/config"))
         {
-            return Verdict::Denied(PROTECTED.into());
+            return PolicyVerdict::Denied(PROTECTED.into());
         }
         // A path that has a rule of its own is a mount point, which cannot be replaced.
         let needed = if found.write == WriteKind::Replace {
@@ -256,33 +263,33 @@ impl SrtPolicy {
         };
         if let Some((_, grant)) = deepest(&self.allow_write, needed, places) {
             return match self.judge_read(path, places) {
-                Verdict::Denied(why) => Verdict::Denied(why),
-                _ => Verdict::Allowed(Some(format!("allowWrite {}", grant.text))),
+                PolicyVerdict::Denied(why) => PolicyVerdict::Denied(why),
+                _ => PolicyVerdict::Allowed(Some(format!("allowWrite {}", grant.text))),
             };
         }
         if needs::is_provided(path) || deepest(&self.own_folders, needed, places).is_some() {
-            return Verdict::BY_DEFAULT;
+            return PolicyVerdict::BY_DEFAULT;
         }
         if places.scratch_folder_of(path).is_some() {
-            return Verdict::Unknown(
+            return PolicyVerdict::Unknown(
                 "it is a temporary file, and the sandbox points TMPDIR to a folder of its own",
             );
         }
-        Verdict::no_rule()
+        PolicyVerdict::no_rule()
     }
 
-    fn judge_host(&self, destination: &Destination, found: &Use) -> Verdict {
+    fn judge_host(&self, destination: &Destination, found: &ObservedAccess) -> PolicyVerdict {
         if destination.is_loopback() {
-            return Verdict::Denied("the sandbox has a loopback of its own".into());
+            return PolicyVerdict::Denied("the sandbox has a loopback of its own".into());
         }
         if !found.is_tcp {
-            return Verdict::Denied("the sandbox passes only TCP".into());
+            return PolicyVerdict::Denied("the sandbox passes only TCP".into());
         }
         if let Some(denial) = find_domain(&self.network.denied_domains, destination) {
-            return Verdict::Denied(format!("deniedDomains has {denial}"));
+            return PolicyVerdict::Denied(format!("deniedDomains has {denial}"));
         }
         let Some(grant) = find_domain(&self.network.allowed_domains, destination) else {
-            return Verdict::no_rule();
+            return PolicyVerdict::no_rule();
         };
         if let Some(address) = found.address.filter(is_local) {
             let by_address = Destination {
@@ -290,15 +297,17 @@ impl SrtPolicy {
                 port: destination.port,
             };
             if find_domain(&self.network.allowed_domains, &by_address).is_none() {
-                return Verdict::Denied(format!("it leads to {address}, which is not allowed too"));
+                return PolicyVerdict::Denied(format!(
+                    "it leads to {address}, which is not allowed too"
+                ));
             }
         }
         if !found.can_use_proxy {
-            return Verdict::Unknown(
+            return PolicyVerdict::Unknown(
                 "it is allowed, but only through the proxy, which its program may not use",
             );
         }
-        Verdict::Allowed(Some(format!("allowedDomains {grant}")))
+        PolicyVerdict::Allowed(Some(format!("allowedDomains {grant}")))
     }
 }
 
@@ -320,16 +329,18 @@ fn find_domain<'a>(entries: &'a [String], destination: &Destination) -> Option<&
     })
 }
 
-impl Enforcer for SrtPolicy {
-    fn judge(&self, found: &Use, places: &SandboxPlaces) -> Verdict {
+impl PolicyEvaluator for SrtPolicy {
+    fn judge(&self, found: &ObservedAccess, places: &SandboxPlaces) -> PolicyVerdict {
         match &found.need {
-            Need::Read(path) => self.judge_read(path, places),
-            Need::Write(path) => self.judge_write(path, found, places),
-            Need::Connect(destination) => self.judge_host(destination, found),
-            Need::UnixSocket(_) if self.network.allow_all_unix_sockets => {
-                Verdict::Allowed(Some("allowAllUnixSockets".into()))
+            NeededAccess::Read(path) => self.judge_read(path, places),
+            NeededAccess::Write(path) => self.judge_write(path, found, places),
+            NeededAccess::Connect(destination) => self.judge_host(destination, found),
+            NeededAccess::UnixSocket(_) if self.network.allow_all_unix_sockets => {
+                PolicyVerdict::Allowed(Some("allowAllUnixSockets".into()))
             }
-            Need::UnixSocket(_) => Verdict::Denied("allowAllUnixSockets is not set".into()),
+            NeededAccess::UnixSocket(_) => {
+                PolicyVerdict::Denied("allowAllUnixSockets is not set".into())
+            }
         }
     }
 

@@ -59,13 +59,10 @@ pub fn parse_response(chunk: &LazyObject, reply: &mut ModelReply) {
         .get::<LazyObject>("usageMetadata")
         .filter(|usage| usage.raw("promptTokenCount").is_some())
     {
-        let sum = |keys: [&str; 2]| {
-            keys.into_iter()
-                .filter_map(|key| usage.count(key))
-                .reduce(u64::saturating_add)
-        };
-        reply.inference.input_tokens = sum(["promptTokenCount", "toolUsePromptTokenCount"]);
-        reply.inference.output_tokens = sum(["candidatesTokenCount", "thoughtsTokenCount"]);
+        reply.inference.input_tokens =
+            usage.sum_of_counts(&["promptTokenCount", "toolUsePromptTokenCount"]);
+        reply.inference.output_tokens =
+            usage.sum_of_counts(&["candidatesTokenCount", "thoughtsTokenCount"]);
         reply.inference.cache_read_tokens = usage.count("cachedContentTokenCount");
     }
 }

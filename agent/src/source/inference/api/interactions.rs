@@ -56,13 +56,10 @@ fn parse_whole(interaction: &LazyObject, reply: &mut ModelReply) {
         }
     }
     let usage = interaction.object("usage");
-    let sum = |keys: [&str; 2]| {
-        keys.into_iter()
-            .filter_map(|key| usage.count(key))
-            .reduce(u64::saturating_add)
-    };
-    reply.inference.input_tokens = sum(["total_input_tokens", "total_tool_use_tokens"]);
-    reply.inference.output_tokens = sum(["total_output_tokens", "total_thought_tokens"]);
+    reply.inference.input_tokens =
+        usage.sum_of_counts(&["total_input_tokens", "total_tool_use_tokens"]);
+    reply.inference.output_tokens =
+        usage.sum_of_counts(&["total_output_tokens", "total_thought_tokens"]);
     reply.inference.cache_read_tokens = usage.count("total_cached_tokens");
     if interaction.has_string("status", "failed") {
         reply.inference.status = Some(Status::Error);

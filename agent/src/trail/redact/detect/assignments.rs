@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::compile;
-use super::look::Look;
-use super::names::{Secrecy, SecretName};
+use super::look::ValueAppearance;
+use super::names::{NameSensitivity, SecretName};
 use super::verdict::{ValueForm, judge, scheme_len};
 use crate::event::text::head;
 
@@ -41,7 +41,10 @@ static STRING_PREFIX: LazyLock<Regex> = LazyLock::new(|| {
 pub fn find(text: &str, names: &[SecretName]) -> Vec<Range<usize>> {
     let mut found: Vec<Range<usize>> = Vec::new();
     let mut quotes = OpenQuotes::default();
-    for name in names.iter().filter(|it| it.secrecy > Secrecy::Related) {
+    for name in names
+        .iter()
+        .filter(|it| it.secrecy > NameSensitivity::Related)
+    {
         if found.last().is_none_or(|last| last.end <= name.range.start) {
             found.extend(value_of(text, name, &mut quotes));
         }
@@ -70,7 +73,7 @@ fn value_of(text: &str, name: &SecretName, quotes: &mut OpenQuotes) -> Option<Ra
     if quote.is_none()
         && is_spaced
         && groups.get(1).is_some()
-        && name.secrecy >= Secrecy::Secret
+        && name.secrecy >= NameSensitivity::Secret
         && let Some(len) = punctuated_scalar_len(before, head(&text[start..], JUDGED_LEN_MAX))
     {
         return Some(start..start + len);
@@ -97,7 +100,7 @@ fn value_of(text: &str, name: &SecretName, quotes: &mut OpenQuotes) -> Option<Ra
         ValueForm::Literal
     } else if ends_line(after)
         || (!is_spaced && !after.starts_with([',', ')']))
-        || Look::of(value) == Look::Random
+        || ValueAppearance::of(value) == ValueAppearance::Random
     {
         ValueForm::Line
     } else {
@@ -154,8 +157,13 @@ impl ValueEnd<'_> {
             ValueEnd::Line => {
                 let word = word_len(rest);
                 let whole = until(|c| c.is_whitespace() || "\"'\\".contains(c)).max(word);
-                let tail = rest.get(word + 1..whole).map(Look::of);
-                let is_one_value = matches!(tail, Some(Look::Random | Look::Mixed | Look::Number));
+                let tail = rest.get(word + 1..whole).map(ValueAppearance::of);
+                let is_one_value = matches!(
+                    tail,
+                    Some(
+                        ValueAppearance::Random | ValueAppearance::Mixed | ValueAppearance::Number
+                    )
+                );
                 if is_one_value && word > 0 {
                     whole
                 } else {
@@ -201,7 +209,10 @@ fn opening_quote(rest: &str) -> Option<&str> {
 /// As in `connect(password=given, port=1)`, where the value is a variable.
 fn is_keyword_argument(value: &str, after: &str) -> bool {
     (after.starts_with(')') || after.starts_with(", ") || after.starts_with(",\n"))
-        && matches!(Look::of(value), Look::Word | Look::Identifier)
+        && matches!(
+            ValueAppearance::of(value),
+            ValueAppearance::Word | ValueAppearance::Identifier
+        )
 }
 
 fn starts_line(before: &str) -> bool {

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::compile;
-use super::look::{Look, is_placeholder};
-use super::names::{Secrecy, is_name_character, secrecy_of};
+use super::look::{ValueAppearance, is_placeholder};
+use super::names::{NameSensitivity, is_name_character, secrecy_of};
 use super::verdict::{ValueForm, judge};
 use crate::event::text::file_name;
 
@@ -86,7 +86,8 @@ fn is_script_flag(flag: &str) -> bool {
 /// `--password VALUE`, or `config set password VALUE`.
 fn after_name(name: &str, value: &str, is_setting: bool) -> Option<Range<usize>> {
     let is_name = (name.starts_with('-') || is_setting) && !name.contains(['=', ' ']);
-    if !is_name || (value.starts_with('-') && Look::of(value) != Look::Random) {
+    if !is_name || (value.starts_with('-') && ValueAppearance::of(value) != ValueAppearance::Random)
+    {
         return None;
     }
     judge(name, secrecy_of(name)?, value, ValueForm::Literal)
@@ -119,7 +120,7 @@ fn after_short_flag(flag: &str, value: &str, flags: ShortFlags) -> Option<Range<
         after_user(value, password)
     } else if is_one_of(flags.cookie) || flag == "--cookie" {
         let (name, cookie) = value.split_once('=')?;
-        let secret = judge("", Secrecy::Secret, cookie, ValueForm::Line)?;
+        let secret = judge("", NameSensitivity::Secret, cookie, ValueForm::Line)?;
         Some(shifted(secret, name.len() + 1))
     } else if LOGIN_FLAGS.contains(&flag) {
         after_user(value, random)
@@ -165,7 +166,8 @@ fn in_printf(argv: &[&str]) -> Vec<(usize, Range<usize>)> {
 pub fn reads_a_password(argv: &[&str]) -> bool {
     let is_input_flag = |argument: &str| {
         let name = argument.strip_suffix("-stdin");
-        INPUT_FLAGS.contains(&argument) || name.and_then(secrecy_of) >= Some(Secrecy::Secret)
+        INPUT_FLAGS.contains(&argument)
+            || name.and_then(secrecy_of) >= Some(NameSensitivity::Secret)
     };
     match argv {
         ["sudo", "-S", ..] => true,
@@ -214,13 +216,13 @@ fn after_user(login: &str, test: fn(&str) -> Option<Range<usize>>) -> Option<Ran
 
 /// For a value that the program says is a password. `-p 3306:3306` is still another program's.
 fn password(value: &str) -> Option<Range<usize>> {
-    let is_ports = value.contains(':') && Look::of(value) == Look::Reference;
+    let is_ports = value.contains(':') && ValueAppearance::of(value) == ValueAppearance::Reference;
     (!is_placeholder(value) && !is_ports).then_some(0..value.len())
 }
 
 fn random(value: &str) -> Option<Range<usize>> {
     let is_one_word = !value.contains([':', '=', '.', '/']);
-    (is_one_word && Look::of(value) == Look::Random).then_some(0..value.len())
+    (is_one_word && ValueAppearance::of(value) == ValueAppearance::Random).then_some(0..value.len())
 }
 
 fn shifted(range: Range<usize>, offset: usize) -> Range<usize> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::names::{self, Secrecy, secrecy_of};
+use super::names::{self, NameSensitivity, secrecy_of};
 use super::verdict::{ValueForm, judge, scheme_len};
 use super::{in_argv, in_text, in_text_about, tokens};
 
@@ -17,7 +17,7 @@ const VALUE_KEYS: [&str; 4] = ["value", "Value", "text", "input"];
 #[derive(Clone, Copy)]
 struct JsonLabel<'a> {
     name: &'a str,
-    secrecy: Option<Secrecy>,
+    secrecy: Option<NameSensitivity>,
 }
 
 /// The secrets in the string of a field called `name`.
@@ -85,11 +85,11 @@ fn scan_members(
         } else if VALUE_KEYS.contains(&&*key) && is_one_word {
             from_neighbours.max(outer.secrecy)
         } else if matches!(outer.name, "secrets" | "passwords") {
-            Some(Secrecy::Secret)
+            Some(NameSensitivity::Secret)
         } else {
             from_neighbours
                 .max(outer.secrecy)
-                .and(Some(Secrecy::Related))
+                .and(Some(NameSensitivity::Related))
         };
         let label = JsonLabel {
             name: &key,
@@ -102,7 +102,7 @@ fn scan_members(
     }
 }
 
-fn strongest_label(members: &Map<String, Value>) -> Option<Secrecy> {
+fn strongest_label(members: &Map<String, Value>) -> Option<NameSensitivity> {
     let labels = members
         .iter()
         .filter(|(key, _)| !VALUE_KEYS.contains(&key.as_str()))

@@ -1,7 +1,7 @@
 //! What a value looks like, whatever it is called.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Look {
+pub enum ValueAppearance {
     /// It stands for a value or says where one is: `$TOKEN`, `<key>`, `true`, a path, a URL, a
     /// version.
     Reference,
@@ -53,43 +53,43 @@ const COMMON_AFTER: [&str; 26] = [
     "aceipt", "elmnopst", "aeio",
 ];
 
-impl Look {
-    pub fn of(value: &str) -> Look {
+impl ValueAppearance {
+    pub fn of(value: &str) -> ValueAppearance {
         if is_placeholder(value) || is_path(value) || is_version(value) || value.contains("://") {
-            return Look::Reference;
+            return ValueAppearance::Reference;
         }
         if value.bytes().all(|byte| byte.is_ascii_digit()) {
-            return Look::Number;
+            return ValueAppearance::Number;
         }
         if value.contains(char::is_whitespace) {
-            return Look::Phrase;
+            return ValueAppearance::Phrase;
         }
         let is_hexadecimal = |byte: u8| byte.is_ascii_hexdigit() || byte == b'-';
         if value.len() >= HEXADECIMAL_LEN_MIN && value.bytes().all(is_hexadecimal) {
-            return Look::Hexadecimal;
+            return ValueAppearance::Hexadecimal;
         }
         if runs_of(value).any(is_random) {
-            return Look::Random;
+            return ValueAppearance::Random;
         }
         let is_in_identifiers = |c: char| c.is_alphanumeric() || "_-./".contains(c);
         if !value.chars().all(is_in_identifiers) {
-            return Look::Mixed;
+            return ValueAppearance::Mixed;
         }
         if super::names::words_of(value).len() > 1 && !has_digit_for_a_letter(value) {
-            Look::Identifier
+            ValueAppearance::Identifier
         } else if value.chars().all(char::is_alphabetic) {
-            Look::Word
+            ValueAppearance::Word
         } else {
-            Look::Mixed
+            ValueAppearance::Mixed
         }
     }
 }
 
 /// Whether a value is so unlike a word that it can be masked even in a path or a host's name.
 pub fn is_opaque(value: &str) -> bool {
-    match Look::of(value) {
-        Look::Random | Look::Hexadecimal => true,
-        Look::Mixed => value.len() >= RANDOM_LEN_MIN,
+    match ValueAppearance::of(value) {
+        ValueAppearance::Random | ValueAppearance::Hexadecimal => true,
+        ValueAppearance::Mixed => value.len() >= RANDOM_LEN_MIN,
         _ => false,
     }
 }

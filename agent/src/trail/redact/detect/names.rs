@@ -9,7 +9,7 @@ use super::compile;
 
 /// How strongly a name suggests that its value is a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Secrecy {
+pub enum NameSensitivity {
     /// It holds none, but one may be near: `login`, `--password-stdin`.
     Related,
     /// It often holds something else: `key`, `auth`, `credentials`.
@@ -23,12 +23,12 @@ pub enum Secrecy {
 /// A name in a text.
 pub struct SecretName {
     pub range: Range<usize>,
-    pub secrecy: Secrecy,
+    pub secrecy: NameSensitivity,
 }
 
 const NAME_LEN_MAX: usize = 128;
 
-/// Every name that has a [`Secrecy`] contains one of these.
+/// Every name that has a [`NameSensitivity`] contains one of these.
 static STEM: LazyLock<Regex> = LazyLock::new(|| {
     compile(
         "(?i-u)pass|pw|psk|secret|token|key|auth|cred|cookie|sig|sess|log[io]n|bearer|dsn|salt|jwt\
@@ -99,7 +99,7 @@ const WORDS_IN_PASS: &[&str] = &[
     "surpass",
 ];
 
-/// The names in a text that have a [`Secrecy`], in order.
+/// The names in a text that have a [`NameSensitivity`], in order.
 pub fn find(text: &str) -> Vec<SecretName> {
     let mut names = Vec::new();
     let mut at = 0;
@@ -125,7 +125,7 @@ pub fn is_name_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || matches!(c, '_' | '-' | '.')
 }
 
-pub fn secrecy_of(name: &str) -> Option<Secrecy> {
+pub fn secrecy_of(name: &str) -> Option<NameSensitivity> {
     if name.len() > NAME_LEN_MAX || matches!(name, "PWD" | "OLDPWD") || !STEM.is_match(name) {
         return None;
     }
@@ -141,7 +141,7 @@ pub fn secrecy_of(name: &str) -> Option<Secrecy> {
     if let Some(secrecy) = secrecy_of_ending(previous, last) {
         let is_switch = before.first().is_some_and(|first| VERBS.contains(first));
         return Some(if is_switch {
-            Secrecy::Possible
+            NameSensitivity::Possible
         } else {
             secrecy
         });
@@ -150,18 +150,21 @@ pub fn secrecy_of(name: &str) -> Option<Secrecy> {
         .iter()
         .any(|word| secrecy_of_ending("", word).is_some());
     if has_secret_word && !METADATA.contains(last) {
-        return Some(Secrecy::Possible);
+        return Some(NameSensitivity::Possible);
     }
     let is_related = |word: &&str| {
         RELATED_WORDS.contains(word) || RELATED_STEMS.iter().any(|stem| word.contains(stem))
     };
-    words.iter().any(is_related).then_some(Secrecy::Related)
+    words
+        .iter()
+        .any(is_related)
+        .then_some(NameSensitivity::Related)
 }
 
-fn secrecy_of_ending(previous: &str, last: &str) -> Option<Secrecy> {
+fn secrecy_of_ending(previous: &str, last: &str) -> Option<NameSensitivity> {
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| last.ends_with(ending));
     if ends_in(PASSWORD_ENDINGS) || PASSWORD_WORDS.contains(&last) {
-        return Some(Secrecy::Password);
+        return Some(NameSensitivity::Password);
     }
     let is_short_password = match last {
         "pass" | "pw" => !previous.is_empty(),
@@ -169,11 +172,11 @@ fn secrecy_of_ending(previous: &str, last: &str) -> Option<Secrecy> {
     };
     let is_secret_key = last == "key" && SECRET_KEYS.contains(&previous);
     if is_short_password || is_secret_key || ends_in(SECRET_ENDINGS) {
-        return Some(Secrecy::Secret);
+        return Some(NameSensitivity::Secret);
     }
     let is_possible =
         POSSIBLE_WORDS.contains(&last) || ends_in(&["key", "session", "sessionid", "sessid"]);
-    is_possible.then_some(Secrecy::Possible)
+    is_possible.then_some(NameSensitivity::Possible)
 }
 
 /// Whether a name such as `client_id` or `public_key` says that its value is no secret.

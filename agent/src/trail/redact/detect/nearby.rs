@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use super::look::{Look, is_path};
-use super::names::{self, Secrecy, SecretName, is_name_character};
+use super::look::{ValueAppearance, is_path};
+use super::names::{self, NameSensitivity, SecretName, is_name_character};
 use crate::event::text::head;
 
 const LEN: Range<usize> = 12..257;
@@ -37,7 +37,7 @@ pub fn find(text: &str, names: &[SecretName], is_about_secret: bool) -> Vec<Rang
         let range = start..start + word.len();
         let mut secrecy = strongest_near(text, &names, &range);
         if is_about_secret && start <= REACH {
-            secrecy = secrecy.max(Some(Secrecy::Related));
+            secrecy = secrecy.max(Some(NameSensitivity::Related));
         }
         if secrecy.is_some_and(|it| may_be_secret(word, it)) && !has_public_label(&text[..start]) {
             found.push(range);
@@ -62,7 +62,11 @@ pub fn in_argv(argv: &[&str]) -> Vec<(usize, Range<usize>)> {
     found
 }
 
-fn strongest_near(text: &str, names: &[&SecretName], word: &Range<usize>) -> Option<Secrecy> {
+fn strongest_near(
+    text: &str,
+    names: &[&SecretName],
+    word: &Range<usize>,
+) -> Option<NameSensitivity> {
     let (before, after) = names.split_at(names.partition_point(|it| it.range.end <= word.start));
     let is_within = |between: Range<usize>, lines: usize| {
         between.len() <= REACH && text[between].matches('\n').count() <= lines
@@ -78,31 +82,33 @@ fn strongest_near(text: &str, names: &[&SecretName], word: &Range<usize>) -> Opt
     before.chain(after).map(|name| name.secrecy).max()
 }
 
-fn may_be_secret(word: &str, secrecy: Secrecy) -> bool {
+fn may_be_secret(word: &str, secrecy: NameSensitivity) -> bool {
     if is_chosen(word, secrecy) {
         return true;
     }
     if !LEN.contains(&word.len()) || word.starts_with(['-', '/', '$']) || is_path(word) {
         return false;
     }
-    match Look::of(word) {
-        Look::Random => !is_id(word) && is_mostly_random(word),
-        Look::Hexadecimal => {
-            secrecy >= Secrecy::Secret && !word.contains('-') && !DIGEST_LENS.contains(&word.len())
+    match ValueAppearance::of(word) {
+        ValueAppearance::Random => !is_id(word) && is_mostly_random(word),
+        ValueAppearance::Hexadecimal => {
+            secrecy >= NameSensitivity::Secret
+                && !word.contains('-')
+                && !DIGEST_LENS.contains(&word.len())
         }
         _ => false,
     }
 }
 
 /// A word and a number, as in `Summer2024`. Beside `key`, that is more often an algorithm.
-fn is_chosen(word: &str, secrecy: Secrecy) -> bool {
+fn is_chosen(word: &str, secrecy: NameSensitivity) -> bool {
     let letters = word.trim_end_matches(|c: char| c.is_ascii_digit());
     let is_a_name = letters.starts_with(char::is_uppercase)
         && letters[1..].bytes().all(|it| it.is_ascii_lowercase());
-    Look::of(word) == Look::Mixed
+    ValueAppearance::of(word) == ValueAppearance::Mixed
         && word.bytes().all(|byte| byte.is_ascii_alphanumeric())
         && word.len() - letters.len() >= 3
-        && (secrecy >= Secrecy::Secret || is_a_name)
+        && (secrecy >= NameSensitivity::Secret || is_a_name)
 }
 
 /// As in `--token-file` or `src/auth/`. A file that is being written may be about to get a secret.
@@ -117,7 +123,7 @@ fn only_names_a_file(text: &str, name: &SecretName) -> bool {
     let before_path = before.trim_end_matches(|c| is_name_character(c) || "/~$".contains(c));
     let is_written = before_path.trim_end().ends_with('>');
     let is_in_url = before_path.ends_with(':');
-    !is_written && !is_in_url && name.secrecy != Secrecy::Password
+    !is_written && !is_in_url && name.secrecy != NameSensitivity::Password
 }
 
 fn tail(text: &str) -> &str {
@@ -136,7 +142,12 @@ fn is_id(word: &str) -> bool {
 /// A name with a random part, such as a pod's, is no secret.
 fn is_mostly_random(word: &str) -> bool {
     let parts = word.split(|c: char| !c.is_ascii_alphanumeric());
-    let random = parts.filter(|part| matches!(Look::of(part), Look::Random | Look::Hexadecimal));
+    let random = parts.filter(|part| {
+        matches!(
+            ValueAppearance::of(part),
+            ValueAppearance::Random | ValueAppearance::Hexadecimal
+        )
+    });
     random.map(str::len).sum::<usize>() * 2 > word.len()
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::{Regex, RegexSet};
 
 use super::compile;
-use super::look::{Look, is_opaque, is_placeholder};
+use super::look::{ValueAppearance, is_opaque, is_placeholder};
 
 /// A pattern whose capture group is the value, and the test that the value must pass.
 type PlacePattern = (&'static str, fn(&str) -> bool);
@@ -46,7 +46,7 @@ const PLACES: &[PlacePattern] = &[
     (r#"[A-Za-z0-9]:([^/ \t\n:@'"]+)@(?:tcp|unix)\("#, is_given),
     (
         r#"(?:^|[ ="'])[A-Za-z0-9_]+[:/]([A-Za-z0-9_!#%*+-]{8,})@[A-Za-z0-9/]"#,
-        |value| Look::of(value) == Look::Random,
+        |value| ValueAppearance::of(value) == ValueAppearance::Random,
     ),
     // In a URL's path: a webhook's, a bot's, or that of sandtrail's own proxy.
     (
@@ -103,5 +103,8 @@ fn is_given(value: &str) -> bool {
 }
 
 fn is_generated(value: &str) -> bool {
-    matches!(Look::of(value), Look::Random | Look::Hexadecimal)
+    matches!(
+        ValueAppearance::of(value),
+        ValueAppearance::Random | ValueAppearance::Hexadecimal
+    )
 }

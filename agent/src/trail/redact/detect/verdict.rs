@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::look::Look;
-use super::names::{Secrecy, words_of};
+use super::look::ValueAppearance;
+use super::names::{NameSensitivity, words_of};
 use crate::event::text::head;
 
 /// How the value is tied to its name.
@@ -23,14 +23,19 @@ const STEM_LEN: usize = 7;
 const SCHEMES: &[&str] = &["apikey ", "basic ", "bearer ", "bot ", "token ", "pass:"];
 
 /// The range of `value` to mask, if any.
-pub fn judge(name: &str, secrecy: Secrecy, value: &str, form: ValueForm) -> Option<Range<usize>> {
+pub fn judge(
+    name: &str,
+    secrecy: NameSensitivity,
+    value: &str,
+    form: ValueForm,
+) -> Option<Range<usize>> {
     let start = scheme_len(value);
     let is_prose = matches!(
-        Look::of(&value[start..]),
-        Look::Phrase | Look::Word | Look::Identifier
+        ValueAppearance::of(&value[start..]),
+        ValueAppearance::Phrase | ValueAppearance::Word | ValueAppearance::Identifier
     );
     let secrecy = if start > 0 && form != ValueForm::Loose && !is_prose {
-        secrecy.max(Secrecy::Secret)
+        secrecy.max(NameSensitivity::Secret)
     } else {
         secrecy
     };
@@ -48,37 +53,41 @@ pub fn scheme_len(value: &str) -> usize {
     SCHEMES.iter().find(is_in_front).map_or(0, |it| it.len())
 }
 
-fn is_secret(name: &str, secrecy: Secrecy, value: &str, form: ValueForm) -> bool {
-    if secrecy == Secrecy::Related {
+fn is_secret(name: &str, secrecy: NameSensitivity, value: &str, form: ValueForm) -> bool {
+    if secrecy == NameSensitivity::Related {
         return false;
     }
-    let is_password = secrecy == Secrecy::Password;
-    let is_named_secret = secrecy >= Secrecy::Secret;
+    let is_password = secrecy == NameSensitivity::Password;
+    let is_named_secret = secrecy >= NameSensitivity::Secret;
     let is_literal = form == ValueForm::Literal;
     let is_assigned = form != ValueForm::Loose;
     let has_digit = value.contains(|c: char| c.is_ascii_digit());
-    match Look::of(value) {
-        Look::Reference => false,
-        Look::Random => is_assigned || (is_named_secret && !value.contains(['-', '_', '.'])),
-        Look::Hexadecimal => is_assigned || is_password,
+    match ValueAppearance::of(value) {
+        ValueAppearance::Reference => false,
+        ValueAppearance::Random => {
+            is_assigned || (is_named_secret && !value.contains(['-', '_', '.']))
+        }
+        ValueAppearance::Hexadecimal => is_assigned || is_password,
         _ if !has_digit && repeats_name(name, value) => false,
-        Look::Mixed if is_named_secret && is_assigned => true,
-        Look::Mixed if is_password => has_digit && value.len() >= 6,
-        Look::Mixed => {
+        ValueAppearance::Mixed if is_named_secret && is_assigned => true,
+        ValueAppearance::Mixed if is_password => has_digit && value.len() >= 6,
+        ValueAppearance::Mixed => {
             (is_literal || is_named_secret)
                 && has_digit
                 && value.len() >= 8
                 && !value.contains([':', '=', '/', '{', '-'])
         }
-        Look::Number => is_named_secret && is_assigned && value.len() >= 4,
+        ValueAppearance::Number => is_named_secret && is_assigned && value.len() >= 4,
 
-        Look::Word => (is_password && is_assigned) || (is_named_secret && is_literal),
-        Look::Phrase => is_named_secret && is_literal && !is_sentence(value),
-        Look::Identifier if is_variable_name(value) => false,
-        Look::Identifier if is_literal => {
+        ValueAppearance::Word => (is_password && is_assigned) || (is_named_secret && is_literal),
+        ValueAppearance::Phrase => is_named_secret && is_literal && !is_sentence(value),
+        ValueAppearance::Identifier if is_variable_name(value) => false,
+        ValueAppearance::Identifier if is_literal => {
             is_password || (is_named_secret && (has_digit || is_variable_name(name)))
         }
-        Look::Identifier => is_password && is_assigned && (has_digit || value.contains('-')),
+        ValueAppearance::Identifier => {
+            is_password && is_assigned && (has_digit || value.contains('-'))
+        }
     }
 }
 
