@@ -4,10 +4,10 @@ use core::mem::size_of;
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
-use sandtrail_common::kernel::{PartHeader, RecordHeader, Tag, part};
+use sandtrail_common::kernel::{PartHeader, RecordHeader, RecordKind, Tag, part};
 
 use crate::memory::{AddressSpace, opaque};
-use crate::ring;
+use crate::{ring, task};
 
 const CAPACITY: usize = 31 * 1024;
 const PART_HEADER: usize = size_of::<PartHeader>();
@@ -55,6 +55,17 @@ impl RecordBuilder {
         record.header = header;
         record.end = 0;
         Some(record)
+    }
+
+    /// Begins a record about the current task.
+    #[inline(always)]
+    pub fn for_current(
+        slot: u32,
+        sandbox: u32,
+        kind: RecordKind,
+    ) -> Option<&'static mut RecordBuilder> {
+        begin_record(slot, sandbox, kind as u32);
+        RecordBuilder::get(slot)
     }
 
     #[inline(always)]
@@ -152,4 +163,13 @@ impl RecordBuilder {
             unsafe { core::slice::from_raw_parts((&raw const self.header).cast::<u8>(), len) };
         ring::send(&self.header, bytes);
     }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn begin_record(slot: u32, sandbox: u32, kind: u32) -> u32 {
+    if let Some(record) = RecordBuilder::begin(slot, task::header(sandbox, RecordKind::Syscall)) {
+        record.header.kind = kind as u8;
+    }
+    0
 }

@@ -6,7 +6,7 @@ use sandtrail_common::kernel::{
 };
 
 use crate::builder::{RecordBuilder, slot};
-use crate::memory::{AddressSpace, opaque, read_pointer};
+use crate::memory::{AddressSpace, difference, opaque, read_pointer, word_at};
 
 /// Filled in by the collector before loading.
 #[unsafe(no_mangle)]
@@ -69,27 +69,31 @@ pub extern "C" fn filter_variable(at: u64) -> u32 {
 /// Stale bytes after the variable's end cannot match, because no name contains a NUL.
 #[inline(always)]
 fn is_call_variable(chunk: &[u8; CHUNK_LEN]) -> bool {
-    let (words, _) = chunk.as_chunks::<8>();
-    let first_word = u64::from_ne_bytes(words[0]);
-    for name in &CALL_VARIABLES {
+    let first_word = word_at(chunk, 0);
+    for (index, name) in CALL_VARIABLES.iter().enumerate() {
         let first_mask = opaque(&name.mask[0]);
         if first_mask == 0 {
             break;
         }
-        // Nearly every variable is ruled out here.
-        if first_word & first_mask != opaque(&name.bytes[0]) {
-            continue;
-        }
-        // Comparing one word at a time keeps the stack small.
-        let is_equal = |at: usize| {
-            let word = u64::from_ne_bytes(opaque(&words[at]));
-            word & opaque(&name.mask[at]) == opaque(&name.bytes[at])
-        };
-        if (1..name.bytes.len()).all(is_equal) {
+        // Nearly every variable is ruled out by its first word.
+        if first_word & first_mask == opaque(&name.bytes[0]) && has_whole_name(index) != 0 {
             return true;
         }
     }
     false
+}
+
+/// Whether the variable just copied has the name at `index` in [`CALL_VARIABLES`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn has_whole_name(index: usize) -> u32 {
+    let text = RecordBuilder::get(slot::EXEC).and_then(|it| it.spare::<{ NamePrefix::LEN_MAX }>());
+    let (Some(text), Some(name)) = (text, CALL_VARIABLES.get(index)) else {
+        return 0;
+    };
+    let is_equal =
+        |at: usize| word_at(text, at * 8) & opaque(&name.mask[at]) == opaque(&name.bytes[at]);
+    (0..name.bytes.len()).all(is_equal).into()
 }
 
 /// Ignores the case of letters.
@@ -97,8 +101,5 @@ fn is_call_variable(chunk: &[u8; CHUNK_LEN]) -> bool {
 fn is_proxy_variable<const INDEX: usize>(chunk: &[u8; CHUNK_LEN]) -> bool {
     const { assert!(PROXY_VARIABLES.len() == 4) };
     let name = const { PROXY_VARIABLES[INDEX].as_bytes() };
-    (0..name.len()).fold(0, |difference, at| {
-        difference | (opaque(&chunk[at]) ^ name[at])
-    }) & !0x20
-        == 0
+    difference(chunk, 0, name) & !u64::from_ne_bytes([0x20; 8]) == 0
 }

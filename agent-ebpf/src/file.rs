@@ -5,7 +5,7 @@ use sandtrail_common::kernel::{
 };
 
 use crate::builder::{RecordBuilder, slot};
-use crate::memory::{AddressSpace, read_member, read_pointer, user_pointer};
+use crate::memory::{AddressSpace, load_member, read_pointer, user_pointer};
 use crate::name::{name_flags, push_name};
 use crate::operands::SyscallFrame;
 use crate::syscall::errno;
@@ -15,6 +15,8 @@ use crate::walk::{path_of_file, push_path, push_root};
 const FMODE_PATH: u32 = 0x4000;
 const FMODE_CREATED: u32 = 0x10_0000;
 const O_TRUNC: u32 = 0o1000;
+const S_IFMT: u16 = 0o170_000;
+const S_IFDIR: u16 = 0o040_000;
 const ENOENT: i32 = 2;
 const RESOLVE_IN_ROOT: u64 = 0x10;
 
@@ -29,8 +31,7 @@ pub fn on_return(sandbox: u32, frame: SyscallFrame, index: u64, registers: u64, 
     if frame.is(Op::Exec) && result >= 0 {
         return;
     }
-    let Some(record) =
-        RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))
+    let Some(record) = RecordBuilder::for_current(slot::SYSCALL, sandbox, RecordKind::Syscall)
     else {
         return;
     };
@@ -72,7 +73,7 @@ pub fn on_return(sandbox: u32, frame: SyscallFrame, index: u64, registers: u64, 
 
 #[inline(always)]
 pub fn open_flags_of(file: u64) -> u8 {
-    let mode: u32 = read_member(file, M::FileMode);
+    let mode: u32 = load_member(file, M::FileMode);
     let mut bits = mode as u8 & (open_flags::READ | open_flags::WRITE);
     if mode & FMODE_CREATED != 0 {
         bits |= open_flags::CREATED;
@@ -81,6 +82,12 @@ pub fn open_flags_of(file: u64) -> u8 {
         bits |= open_flags::PATH_ONLY;
     }
     bits
+}
+
+/// The `S_IF` constant of a `struct file`.
+#[inline(always)]
+pub fn file_type(file: u64) -> u16 {
+    load_member::<u16>(load_member(file, M::FileInode), M::InodeMode) & S_IFMT
 }
 
 /// Adds a system call's numeric operands and its paths.
@@ -92,7 +99,7 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
         return 0;
     };
     record.push(Tag::Syscall, frame.syscall_info());
-    push_root(record);
+    push_root(slot);
 
     let in_request = frame.has_quirk(quirks::URING);
     let space = if in_request { name_flags::IN_KERNEL } else { 0 };
@@ -107,12 +114,18 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
 
     let name = text(Operand::Name);
     if name == 0 {
+        let file = frame.file();
+        let flags = if file_type(file) == S_IFDIR {
+            part::FOLDER
+        } else {
+            0
+        };
         push_path(
             slot,
             Tag::Base as u32,
-            0,
+            flags.into(),
             task::current(),
-            path_of_file(frame.file()),
+            path_of_file(file),
         );
     } else {
         let options = if frame.is(Op::Symlink) {

@@ -1,7 +1,7 @@
 //! sandtrail's probes: raw tracepoints and cgroup socket programs.
 //!
 //! Each checks the cgroup before it reads anything about a process. Kernel addresses are plain
-//! integers here, and are only ever read through helpers that cannot fault.
+//! integers here, and are only ever read in ways that cannot fault.
 //!
 //! A function marked `no_mangle` and `inline(never)` is a *global* function: the verifier checks it
 //! once, not at each call, which keeps loading quick. Such a function can take only integers and

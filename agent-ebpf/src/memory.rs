@@ -3,7 +3,7 @@
 use core::mem::{MaybeUninit, size_of};
 
 use aya_ebpf::helpers::generated as helper;
-use sandtrail_common::kernel::{Member, ProbeSettings};
+use sandtrail_common::kernel::{CAST_PLACEHOLDER, Member, ProbeSettings};
 
 /// Filled in by the collector before loading.
 #[unsafe(no_mangle)]
@@ -107,6 +107,30 @@ pub fn read_pointer(base: u64, member: Member) -> u64 {
     read_member(base, member)
 }
 
+/// The same as reading kernel memory with the helper, and from Linux 6.2 several times as fast. It
+/// takes more instructions, which slow the verifier, so it is for what runs on every open.
+#[inline(always)]
+pub fn load<T: Pod>(from: u64) -> T {
+    const { assert!(size_of::<T>() <= 16) };
+    let type_id = setting(|settings| &settings.direct_load_type);
+    if type_id == 0 {
+        return AddressSpace::Kernel.read(from);
+    }
+    // SAFETY: the collector has put `bpf_rdonly_cast` in the placeholder's place. The kernel guards
+    // each load through its result, which gives zero if the memory cannot be read.
+    unsafe {
+        let cast: unsafe extern "C" fn(u64, u32) -> *const T =
+            core::mem::transmute(CAST_PLACEHOLDER as usize);
+        cast(from, type_id).read()
+    }
+}
+
+/// The same as [`read_member`], by way of [`load`].
+#[inline(always)]
+pub fn load_member<T: Pod>(base: u64, member: Member) -> T {
+    load(base.wrapping_add(offset(member)))
+}
+
 /// A pointer in the program's memory.
 #[inline(always)]
 pub fn user_pointer(from: u64, is_32_bit: bool) -> u64 {
@@ -115,4 +139,27 @@ pub fn user_pointer(from: u64, is_32_bit: bool) -> u64 {
     } else {
         AddressSpace::User.read(from)
     }
+}
+
+/// The bits in which the text at `at` differs from `expected`. It compares whole words, which takes
+/// an eighth of the instructions. `text` must go on for a word after `expected` would end.
+#[inline(always)]
+pub fn difference(text: &[u8], at: usize, expected: &[u8]) -> u64 {
+    let mut difference = 0;
+    for (index, chunk) in expected.chunks(8).enumerate() {
+        let (mut word, mut mask) = ([0; 8], [0; 8]);
+        word[..chunk.len()].copy_from_slice(chunk);
+        mask[..chunk.len()].fill(u8::MAX);
+        let found = word_at(text, at + index * 8);
+        difference |= (found ^ u64::from_ne_bytes(word)) & u64::from_ne_bytes(mask);
+    }
+    difference
+}
+
+/// Eight bytes of a map's value, in one load.
+#[inline(always)]
+pub fn word_at(text: &[u8], at: usize) -> u64 {
+    // SAFETY: the slice has eight bytes, and both architectures that we support allow unaligned
+    // access.
+    unsafe { text[at..][..8].as_ptr().cast::<u64>().read_volatile() }
 }

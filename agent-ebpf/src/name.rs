@@ -3,7 +3,7 @@
 use sandtrail_common::kernel::{PATH_MAX, Tag, part};
 
 use crate::builder::RecordBuilder;
-use crate::memory::{AddressSpace, opaque};
+use crate::memory::{AddressSpace, difference, opaque};
 use crate::task;
 use crate::walk::{AT_FDCWD, path_of_fd, push_path};
 
@@ -86,7 +86,7 @@ pub extern "C" fn self_link_fd(slot: u32) -> i32 {
         return NOT_A_LINK;
     };
     if has_at(text, 0, b"/dev/fd/") {
-        return descriptor(text, 8);
+        return descriptor_at(slot, 8);
     }
     for (fd, is_match) in [
         has_at(text, 0, b"/dev/stdin\0"),
@@ -115,7 +115,7 @@ pub extern "C" fn self_link_fd(slot: u32) -> i32 {
         end
     };
     if has_at(text, rest, b"/fd/") {
-        descriptor(text, rest + 4)
+        descriptor_at(slot, rest + 4)
     } else if has_at(text, rest, b"/cwd") && ends_component(text, rest + 4) {
         AT_FDCWD
     } else {
@@ -130,11 +130,7 @@ fn byte(text: &[u8; 128], at: usize) -> u8 {
 
 #[inline(always)]
 fn has_at<const N: usize>(text: &[u8; 128], at: usize, word: &[u8; N]) -> bool {
-    let mut difference = 0;
-    for (index, expected) in word.iter().enumerate() {
-        difference |= byte(text, at + index) ^ expected;
-    }
-    opaque(&difference) == 0
+    opaque(&difference(text, opaque(&at) & 63, word)) == 0
 }
 
 #[inline(always)]
@@ -146,18 +142,22 @@ fn ends_component(text: &[u8; 128], at: usize) -> bool {
 #[inline(always)]
 fn number(text: &[u8; 128], at: usize) -> (u32, usize) {
     let mut value = 0_u32;
-    for index in at..at + 8 {
-        let digit = byte(text, index).wrapping_sub(b'0');
+    for len in 0..8 {
+        let digit = byte(text, at + len).wrapping_sub(b'0');
         if digit > 9 {
-            return (value, index);
+            return (value, at + len);
         }
         value = value.wrapping_mul(10).wrapping_add(digit.into());
     }
     (value, at + 8)
 }
 
-#[inline(always)]
-fn descriptor(text: &[u8; 128], at: usize) -> i32 {
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn descriptor_at(slot: u32, at: usize) -> i32 {
+    let Some(text) = RecordBuilder::get(slot).and_then(|record| record.spare::<128>()) else {
+        return NOT_A_LINK;
+    };
     let (fd, end) = number(text, at);
     if end > at && ends_component(text, end) {
         fd as i32

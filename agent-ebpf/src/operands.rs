@@ -4,7 +4,7 @@ use sandtrail_common::kernel::{
     Op, Operand, SyscallInfo, SyscallSpec, SyscallTable, quirks, section,
 };
 
-use crate::memory::{AddressSpace, opaque};
+use crate::memory::{AddressSpace, load, opaque};
 use crate::task;
 use crate::walk::AT_FDCWD;
 
@@ -130,6 +130,6 @@ pub extern "C" fn read_operand(base: u64, offset: u32, call_quirks: u32) -> u64 
     } else if call_quirks & u32::from(quirks::POINTERS_32) != 0 {
         AddressSpace::Kernel.read::<u32>(at).into()
     } else {
-        AddressSpace::Kernel.read(at)
+        load(at)
     }
 }

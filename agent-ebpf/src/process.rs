@@ -170,7 +170,7 @@ fn on_exec(context: &RawTracePointContext) {
     let filename = read_pointer(binprm, M::BinprmFilename);
     let is_script = read_pointer(binprm, M::BinprmInterpreter) != filename;
     if is_script {
-        push_root(record);
+        push_root(slot::EXEC);
         push_name(
             slot::EXEC,
             Tag::Name as u32,
@@ -210,8 +210,7 @@ fn on_exit() {
     } else {
         read_member(read_pointer(thread, M::TaskLeader), M::TaskExitCode)
     };
-    let Some(record) = RecordBuilder::begin(slot::EXIT, task::header(sandbox, RecordKind::Exit))
-    else {
+    let Some(record) = RecordBuilder::for_current(slot::EXIT, sandbox, RecordKind::Exit) else {
         return;
     };
     record.push(Tag::Exit, ExitStatus { status });

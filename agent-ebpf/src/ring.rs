@@ -44,12 +44,19 @@ fn counters_of(sandbox: u32) -> Option<&'static mut SandboxCounters> {
 
 #[inline(always)]
 pub fn count_loss(sandbox: u32, loss: Loss) {
-    if let Some(counters) = counters_of(sandbox) {
-        add(&raw mut counters.losses[loss as usize], 1);
+    add_loss(sandbox, loss as u32);
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn add_loss(sandbox: u32, loss: u32) -> u32 {
+    if let Some(count) = counters_of(sandbox).and_then(|it| it.losses.get_mut(loss as usize)) {
+        add(count, 1);
     }
     if let Some(lost) = LOST.get_ptr_mut(0) {
         add(lost, 1);
     }
+    0
 }
 
 /// Whether a record may enter the ring. As it fills, busy sandboxes lose first their file reads,

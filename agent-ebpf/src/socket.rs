@@ -6,6 +6,7 @@ use aya_ebpf::maps::LruHashMap;
 use sandtrail_common::kernel::{Member as M, Op, Operand, RecordKind, SocketInfo, Tag, quirks};
 
 use crate::builder::RecordBuilder;
+use crate::file::file_type;
 use crate::memory::{AddressSpace, offset, opaque, read_member, read_pointer, user_pointer};
 use crate::operands::{SyscallFrame, op_at};
 use crate::syscall::errno;
@@ -17,7 +18,6 @@ pub const AF_INET: u16 = 2;
 pub const AF_INET6: u16 = 10;
 const EAGAIN: i32 = 11;
 const EEXIST: i32 = 17;
-const S_IFMT: u16 = 0o170_000;
 const S_IFSOCK: u16 = 0o140_000;
 const SOCKADDR_MAX: usize = 128;
 /// The most messages that one `sendmmsg` takes.
@@ -47,9 +47,7 @@ impl Flow {
 /// The `struct sock` behind a `struct file`, or 0.
 #[inline(always)]
 pub fn sock_of(file: u64) -> u64 {
-    let is_socket =
-        read_member::<u16>(read_pointer(file, M::FileInode), M::InodeMode) & S_IFMT == S_IFSOCK;
-    if is_socket {
+    if file_type(file) == S_IFSOCK {
         read_pointer(read_pointer(file, M::FilePrivate), M::SocketSock)
     } else {
         0
@@ -121,8 +119,7 @@ pub extern "C" fn on_socket_call(
         return 0;
     }
 
-    let Some(record) = RecordBuilder::begin(slot, task::header(sandbox, RecordKind::Syscall))
-    else {
+    let Some(record) = RecordBuilder::for_current(slot, sandbox, RecordKind::Syscall) else {
         return 0;
     };
     record.header.errno = errno(result);
@@ -282,7 +279,7 @@ pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) ->
         record.push_bytes::<SOCKADDR_MAX>(Tag::Address, AddressSpace::User, address, len.into());
     }
     if family == u32::from(AF_UNIX) {
-        push_root(record);
+        push_root(slot);
         push_path(
             slot,
             Tag::Base as u32,

@@ -8,7 +8,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use sandtrail_common::kernel::{Member as M, Op, Operand, RecordKind, Tag, section};
 
 use crate::builder::{RecordBuilder, slot};
-use crate::memory::{read_member, setting};
+use crate::memory::{load_member, setting};
 use crate::operands::{SyscallFrame, op_at};
 use crate::{file, scope, socket, task};
 
@@ -26,7 +26,7 @@ pub fn sys_exit(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn on_return(registers: u64, result: i32) {
-    let number = u64::from(read_member::<u32>(registers, M::SyscallNumber) & !X32_BIT);
+    let number = u64::from(load_member::<u32>(registers, M::SyscallNumber) & !X32_BIT);
     let native = section::NATIVE as u64 + number;
     let compat = section::COMPAT as u64 + number;
     if number >= section::SYSCALL_NUMBERS as u64 || op_at(native) | op_at(compat) == 0 {
@@ -35,7 +35,7 @@ fn on_return(registers: u64, result: i32) {
     let Some(sandbox) = scope::of_current() else {
         return;
     };
-    let is_compat = read_member::<u32>(task::current(), M::TaskMode)
+    let is_compat = load_member::<u32>(task::current(), M::TaskMode)
         & setting(|settings| &settings.compat_bit)
         != 0;
     let index = if is_compat { compat } else { native };
@@ -63,8 +63,7 @@ fn on_return(registers: u64, result: i32) {
     } else if !frame.is(Op::UringSetup) {
         socket::on_socket_call(slot::SYSCALL, sandbox, index, registers, result);
     } else if result >= 0 {
-        let Some(record) =
-            RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))
+        let Some(record) = RecordBuilder::for_current(slot::SYSCALL, sandbox, RecordKind::Syscall)
         else {
             return;
         };

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated as helper;
 use sandtrail_common::kernel::{Lineage, Member as M, RecordHeader, RecordKind};
 
-use crate::memory::{AddressSpace, offset, opaque, read_member, read_pointer, setting};
+use crate::memory::{load, load_member, offset, opaque, read_member, read_pointer, setting};
 
 /// PID namespaces nest at most this deep.
 const PID_LEVELS: u64 = 33;
@@ -46,7 +46,7 @@ pub fn header_for(task: u64, sandbox: u32, kind: RecordKind) -> RecordHeader {
 /// The same as [`header_for`] the current task, with fewer reads.
 #[inline(always)]
 pub fn header(sandbox: u32, kind: RecordKind) -> RecordHeader {
-    let leader = read_pointer(current(), M::TaskLeader);
+    let leader = load_member(current(), M::TaskLeader);
     // SAFETY: the helpers take nothing and return numbers.
     let (ids, uid) = unsafe {
         (
@@ -60,7 +60,7 @@ pub fn header(sandbox: u32, kind: RecordKind) -> RecordHeader {
         pid_in_our_namespace(leader)
     };
     RecordHeader {
-        start_time: read_member(leader, M::TaskStartTime),
+        start_time: load_member(leader, M::TaskStartTime),
         pid,
         uid,
         ..header_without_task(sandbox, kind)
@@ -127,11 +127,12 @@ pub extern "C" fn pid_in_our_namespace(leader: u64) -> u32 {
 }
 
 /// The `struct file` behind one of the current task's descriptors, or 0.
-#[inline(always)]
-pub fn file_at(fd: i32) -> u64 {
-    let table = read_pointer(read_pointer(current(), M::TaskFiles), M::FilesTable);
-    if fd as u32 >= read_member(table, M::TableSize) {
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn file_at(fd: i32) -> u64 {
+    let table = load_member(load_member(current(), M::TaskFiles), M::FilesTable);
+    if fd as u32 >= load_member(table, M::TableSize) {
         return 0;
     }
-    AddressSpace::Kernel.read(read_pointer(table, M::TableFiles) + u64::from(fd as u32) * 8)
+    load(load_member::<u64>(table, M::TableFiles) + u64::from(fd as u32) * 8)
 }

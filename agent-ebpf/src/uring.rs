@@ -71,10 +71,9 @@ fn on_submit(request: u64) {
     if is_reported_at_completion(frame) && !(skips_completion && is_recorded) {
         return;
     }
-    let Some(record) = RecordBuilder::begin(
-        slot::SUBMIT,
-        task::header(sandbox, RecordKind::UringSubmitted),
-    ) else {
+    let Some(record) =
+        RecordBuilder::for_current(slot::SUBMIT, sandbox, RecordKind::UringSubmitted)
+    else {
         return;
     };
     record.push(Tag::Number, request);
@@ -150,10 +149,9 @@ fn on_complete(context: &RawTracePointContext) {
         return;
     }
 
-    let Some(record) = RecordBuilder::begin(
-        slot::COMPLETE,
-        task::header(sandbox, RecordKind::UringCompleted),
-    ) else {
+    let Some(record) =
+        RecordBuilder::for_current(slot::COMPLETE, sandbox, RecordKind::UringCompleted)
+    else {
         return;
     };
     record.header.errno = errno(result);

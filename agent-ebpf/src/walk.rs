@@ -3,13 +3,15 @@
 use sandtrail_common::kernel::{Member as M, PATH_MAX, PATH_STEPS_MAX, RootId, Tag, part};
 
 use crate::builder::RecordBuilder;
-use crate::memory::{AddressSpace, offset, opaque, read_member, read_pointer};
+use crate::memory::{AddressSpace, load, load_member, offset, opaque, read_pointer, setting};
 use crate::task;
 
 const NAME_MAX: usize = 255;
 /// A dentry holds a name of up to this many words in itself.
 const SHORT_NAME_WORDS: usize = 5;
 const SHORT_NAME_AT: usize = 4;
+/// A name of up to this many bytes is loaded directly, where that is possible.
+const LOADED_NAME_MAX: usize = 32;
 pub const AT_FDCWD: i32 = -100;
 
 /// Adds the path of the `struct path` at `path`, as `task` sees it. A null `path` adds an
@@ -32,9 +34,9 @@ pub extern "C" fn push_path(slot: u32, tag: u32, flags: u32, task: u64, path: u6
 
 #[inline(always)]
 fn walk(slot: u32, task: u64, path: u64) -> u8 {
-    let [root_vfs, root_dentry]: [u64; 2] = read_member(read_pointer(task, M::TaskFs), M::FsRoot);
-    let [mut vfs, mut dentry]: [u64; 2] = AddressSpace::Kernel.read(path);
-    let mut top = read_pointer(vfs, M::VfsRoot);
+    let [root_vfs, root_dentry]: [u64; 2] = load_member(load_member(task, M::TaskFs), M::FsRoot);
+    let [mut vfs, mut dentry]: [u64; 2] = load(path);
+    let mut top: u64 = load_member(vfs, M::VfsRoot);
     for _ in 0..PATH_STEPS_MAX {
         // One test, not two: each branch here multiplies the verifier's work.
         if opaque(&((dentry ^ root_dentry) | (vfs ^ root_vfs))) == 0 {
@@ -42,13 +44,13 @@ fn walk(slot: u32, task: u64, path: u64) -> u8 {
         }
         if dentry == top {
             let mount = vfs.wrapping_sub(offset(M::MountVfs));
-            let parent = read_pointer(mount, M::MountParent);
+            let parent: u64 = load_member(mount, M::MountParent);
             if parent == mount {
                 return part::OUTSIDE_ROOT;
             }
-            dentry = read_pointer(mount, M::MountPoint);
+            dentry = load_member(mount, M::MountPoint);
             vfs = parent.wrapping_add(offset(M::MountVfs));
-            top = read_pointer(vfs, M::VfsRoot);
+            top = load_member(vfs, M::VfsRoot);
             continue;
         }
         let parent = push_component(slot, dentry);
@@ -78,6 +80,37 @@ pub extern "C" fn push_component(slot: u32, dentry: u64) -> u64 {
     let Some(buffer) = record.spare::<{ NAME_MAX + 1 }>() else {
         return 0;
     };
+    let (parent, len) = if setting(|settings| &settings.direct_load_type) == 0 {
+        copy_name(dentry, buffer)
+    } else {
+        load_name(dentry, buffer)
+    };
+    buffer[len] = 0;
+    record.advance(len as u64 + 1);
+    parent
+}
+
+/// Puts a dentry's name in `buffer`. Returns its parent, and the name's length.
+#[inline(always)]
+fn load_name(dentry: u64, buffer: &mut [u8; NAME_MAX + 1]) -> (u64, usize) {
+    let [hash_and_len, text]: [u64; 2] = load_member(dentry, M::DentryName);
+    let len = (hash_and_len >> 32) as usize & NAME_MAX;
+    if len <= LOADED_NAME_MAX {
+        let pairs = buffer.as_mut_ptr().cast::<[u64; 2]>();
+        for index in 0..LOADED_NAME_MAX / 16 {
+            // SAFETY: the room holds these words, and both architectures that we support allow
+            // unaligned access.
+            unsafe { pairs.add(index).write(load(text + index as u64 * 16)) };
+        }
+    } else {
+        AddressSpace::Kernel.copy(&mut buffer[..len], text);
+    }
+    (load_member(dentry, M::DentryParent), len)
+}
+
+/// The same as [`load_name`], with as few calls of the kernel's helper as possible.
+#[inline(always)]
+fn copy_name(dentry: u64, buffer: &mut [u8; NAME_MAX + 1]) -> (u64, usize) {
     // `d_name` is a hash, a length and a pointer. It nearly always follows `d_parent`, and a short
     // name's text comes two words later, so one read gets all three. It is read into the buffer
     // because older kernels leave no stack for it.
@@ -85,8 +118,7 @@ pub extern "C" fn push_component(slot: u32, dentry: u64) -> u64 {
     let start = dentry.wrapping_add(offset(M::DentryName) - 8);
     AddressSpace::Kernel.copy(&mut buffer[..(SHORT_NAME_AT + SHORT_NAME_WORDS) * 8], start);
     let words = buffer.as_mut_ptr().cast::<u64>();
-    // SAFETY: the room holds these words, and both architectures that we support allow unaligned
-    // access.
+    // SAFETY: as in `load_name`.
     let word = |index: usize| unsafe { words.add(index).read_volatile() };
     let parent = if is_adjacent {
         word(0)
@@ -102,9 +134,7 @@ pub extern "C" fn push_component(slot: u32, dentry: u64) -> u64 {
     } else {
         AddressSpace::Kernel.copy(&mut buffer[..len], text);
     }
-    buffer[len] = 0;
-    record.advance(len as u64 + 1);
-    parent
+    (parent, len)
 }
 
 /// Where a `struct file` keeps its path, or 0 for no file.
@@ -127,15 +157,21 @@ pub fn path_of_fd(fd: i32) -> u64 {
     }
 }
 
-#[inline(always)]
-pub fn push_root(record: &mut RecordBuilder) {
-    let [vfs, dentry]: [u64; 2] = read_member(read_pointer(task::current(), M::TaskFs), M::FsRoot);
-    let mount: u32 = read_member(vfs.wrapping_sub(offset(M::MountVfs)), M::MountId);
+/// Adds the identity of the current task's root folder.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn push_root(slot: u32) -> u32 {
+    let Some(record) = RecordBuilder::get(slot) else {
+        return 0;
+    };
+    let [vfs, dentry]: [u64; 2] = load_member(load_member(task::current(), M::TaskFs), M::FsRoot);
+    let mount: u32 = load_member(vfs.wrapping_sub(offset(M::MountVfs)), M::MountId);
     record.push(
         Tag::Root,
         RootId {
             mount: mount.into(),
-            inode: read_member(read_pointer(dentry, M::DentryInode), M::InodeNumber),
+            inode: load_member(load_member(dentry, M::DentryInode), M::InodeNumber),
         },
     );
+    0
 }

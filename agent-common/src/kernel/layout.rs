@@ -113,6 +113,10 @@ members! {
     RequestFlags = "io_kiocb.flags",
 }
 
+/// The probes call a helper of this number where they mean the kernel function `bpf_rdonly_cast`.
+/// aya cannot link kernel functions, so the collector does that before it loads them.
+pub const CAST_PLACEHOLDER: u32 = 0x7ca5_7ca5;
+
 pub const CALL_VARIABLES_MAX: usize = 8;
 
 /// The environment variables that name the tool call that a program runs for, each as `NAME=`. The
@@ -136,6 +140,9 @@ pub struct ProbeSettings {
     pub ring_order: u32,
     /// Whether `io_uring_complete` passes a pointer to the completion, not its fields.
     pub completion_by_pointer: u32,
+    /// The id of a kernel type that is two 64-bit integers, through which the probes load memory
+    /// directly. 0 if they must use the kernel's helper.
+    pub direct_load_type: u32,
 }
 
 impl ProbeSettings {
@@ -147,5 +154,6 @@ impl ProbeSettings {
         high_water: [0; 3],
         ring_order: 0,
         completion_by_pointer: 0,
+        direct_load_type: 0,
     };
 }

@@ -143,6 +143,8 @@ pub mod part {
     /// The name starts with one of the process's own links in `/proc` or `/dev/fd`, and the base is
     /// that link's target.
     pub const SELF_LINK: u8 = 16;
+    /// The call had a descriptor and no name, and that descriptor is a folder's.
+    pub const FOLDER: u8 = 32;
 }
 
 /// A system call's operation and its numeric operands.

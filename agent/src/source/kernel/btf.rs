@@ -24,6 +24,7 @@ mod kind {
     pub const VOLATILE: u32 = 9;
     pub const CONST: u32 = 10;
     pub const RESTRICT: u32 = 11;
+    pub const FUNCTION: u32 = 12;
     pub const PROTOTYPE: u32 = 13;
     pub const VARIABLE: u32 = 14;
     pub const SECTION: u32 = 15;
@@ -107,6 +108,22 @@ impl<'a> Btf<'a> {
                     .try_fold((0, outer), step)
                     .map(|(offset, _)| offset)
             })
+    }
+
+    pub fn struct_id(&self, name: &str) -> Option<u32> {
+        let mut ids = self.by_name.get(name.as_bytes())?.iter().copied();
+        ids.find(|id| self.type_of(*id).is_some_and(|it| it.kind == kind::STRUCT))
+    }
+
+    /// Searches all the types: one function is wanted, and an index of them would cost more.
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        let terminated = format!("{name}\0");
+        (1..=self.starts.len() as u32).find(|id| {
+            self.type_of(*id).is_some_and(|found| {
+                let text = self.strings.get(found.name as usize..).unwrap_or_default();
+                found.kind == kind::FUNCTION && text.starts_with(terminated.as_bytes())
+            })
+        })
     }
 
     /// How many arguments a tracepoint passes, if the kernel has it.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandtrail_common::kernel::{Op, SyscallInfo, Tag, open_flags, quirks};
+use sandtrail_common::kernel::{Op, SyscallInfo, Tag, open_flags, part, quirks};
 
 use super::path::{RawPath, UnresolvedPath};
 use super::record::{ProbeRecord, RecordPart};
@@ -131,8 +131,7 @@ impl FileTranslator {
         let first = |follow: bool| self.resolve(record, template, Tag::Name, follow);
         let first_file = |follow: bool| Ok(file_detail(&first(follow)?, None));
         let is_done = record.errno() == 0;
-        let is_folder =
-            |path: &RawPath| is_done && symlinks::is_folder(path, self.context(record, template));
+        let is_folder = |path: &RawPath| is_done && self.is_folder(path, record, template);
         let file_or_folder = || {
             first(follows).map(|path| File {
                 folder: is_folder(&path),
@@ -219,6 +218,14 @@ impl FileTranslator {
             _ => return Ok(None),
         };
         Ok(Some(change))
+    }
+
+    /// The probes know this of a descriptor. A name must be looked up.
+    fn is_folder(&self, path: &RawPath, record: &ProbeRecord, template: &Event) -> bool {
+        match (record.part(Tag::Name), record.part(Tag::Base)) {
+            (None, Some(descriptor)) => descriptor.has(part::FOLDER),
+            _ => symlinks::is_folder(path, self.context(record, template)),
+        }
     }
 
     /// Updates the cache of symbolic links after a system call that succeeded.

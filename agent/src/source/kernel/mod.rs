@@ -2,7 +2,9 @@
 
 mod address;
 mod btf;
+mod chunk;
 mod destinations;
+mod direct_loads;
 mod dns;
 mod files;
 #[cfg(any(fuzzing, test))]

@@ -20,7 +20,7 @@ impl RawPath {
 
     /// Builds a path from the components that the probes collected, leaf first.
     pub fn from_walk(walk: RecordPart) -> RawPath {
-        let mut components = walk.bytes.split(|byte| *byte == 0).rev().skip(1).peekable();
+        let mut components = walk.bytes.rsplit(|byte| *byte == 0).skip(1).peekable();
         let mut path = RawPath {
             bytes: Vec::with_capacity(walk.bytes.len() + 1),
             truncated: walk.has(part::TRUNCATED),
@@ -47,7 +47,7 @@ impl RawPath {
         if self.bytes != b"/" {
             self.bytes.push(b'/');
         }
-        self.bytes.extend(component);
+        self.bytes.extend_from_slice(component);
     }
 
     pub fn pop(&mut self) {
@@ -131,9 +131,13 @@ impl<'a> UnresolvedPath<'a> {
     }
 
     pub fn lexical(&self) -> RawPath {
-        self.rest
-            .iter()
-            .fold(self.base.clone(), |path, component| path.join(component))
+        let len: usize = self.rest.iter().map(|component| component.len() + 1).sum();
+        let mut base = RawPath {
+            bytes: Vec::with_capacity(self.base.bytes.len() + len),
+            truncated: self.base.truncated,
+        };
+        base.bytes.extend(&self.base.bytes);
+        self.rest.iter().copied().fold(base, RawPath::join)
     }
 }
 

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Mutex;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -19,16 +20,15 @@ use serde::Serialize;
 use serde_with::skip_serializing_none;
 use zerocopy::IntoBytes;
 
-use super::btf::Btf;
+use super::chunk::RecordChunk;
 use super::programs::{AttachPoint, PROGRAMS};
 use super::scope::ScopeMaps;
-use super::settings::RingConfig;
-use super::syscalls::Architecture;
-use super::{settings, syscall_table, variables};
+use super::settings::{KernelDescription, RingConfig};
+use super::{direct_loads, variables};
 use crate::event::MissingCoverage;
 use crate::sandbox::{capabilities, host};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
+static OBJECT: &[u8] = include_bytes!("probes.o");
 
 /// Names a probe to leave out, so that its loss can be tested.
 const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
@@ -54,9 +54,11 @@ pub struct PacketLinks {
 pub struct Probes {
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
+    chunk: RecordChunk,
     pub scope: ScopeMaps,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     pub load_results: Vec<ProbeLoadResult>,
+    has_direct_loads: bool,
 }
 
 impl Probes {
@@ -64,26 +66,45 @@ impl Probes {
     /// is enrolled.
     pub fn load(mut ring: RingConfig) -> Result<Probes> {
         ring.bytes = ring.bytes.max(procfs::page_size() as u32);
-        let architecture =
-            Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
-        let description = std::fs::read(host::BTF_PATH)
-            .with_context(|| format!("cannot read {}", host::BTF_PATH))?;
-        let btf =
-            Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF_PATH))?;
-        let follows_io_uring = settings::can_follow_io_uring(&btf);
-        let settings = settings::settings(&btf, architecture, ring)?;
-        let syscalls = syscall_table::build(&btf, architecture, follows_io_uring)?;
+        let probes = Probes::load_with(ring, true)?;
+        // A kernel can have the function for direct loads and still refuse it, as it does when it
+        // has no JIT compiler.
+        let was_refused = |result: &ProbeLoadResult| result.verifier_log.is_some();
+        if probes.has_direct_loads && probes.load_results.iter().any(was_refused) {
+            log::debug!("the kernel refused a probe with direct loads; trying without them");
+            drop(probes);
+            return Probes::load_with(ring, false);
+        }
+        Ok(probes)
+    }
+
+    fn load_with(ring: RingConfig, wants_direct_loads: bool) -> Result<Probes> {
+        // Making a loader parses all of the kernel's types, although they are not needed.
+        let (mut loader, kernel) = thread::scope(|scope| {
+            let describe = || KernelDescription::read(ring, wants_direct_loads);
+            let describing = thread::Builder::new().spawn_scoped(scope, describe);
+            let loader = EbpfLoader::new();
+            let described = describing.ok().and_then(|thread| thread.join().ok());
+            (loader, described.unwrap_or_else(describe))
+        });
+        let KernelDescription {
+            settings,
+            syscalls,
+            direct_loads,
+            has_io_uring,
+            follows_io_uring,
+        } = kernel?;
         let call_variables = variables::encode_names(variables::call_variable_names())?;
         let verbose = log::log_enabled!(log::Level::Debug);
 
-        let mut ebpf = EbpfLoader::new()
+        let mut ebpf = loader
             .btf(None)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .override_global("SYSCALLS", syscalls.as_bytes(), true)
             .override_global("CALL_VARIABLES", call_variables.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", if verbose { &u8::MAX } else { &0 }, true)
             .map_max_entries("RECORDS", ring.bytes)
-            .load(OBJECT)
+            .load(direct_loads::link(OBJECT, direct_loads).as_bytes())
             .map_err(|error| {
                 anyhow!(
                     "the kernel refused the probes' maps: {}",
@@ -91,7 +112,6 @@ impl Probes {
                 )
             })?;
 
-        let has_io_uring = btf.offset("io_kiocb").is_some();
         let obstacle = |name: &str, attach_point: AttachPoint| {
             if std::env::var_os(SKIP_VARIABLE).is_some_and(|skipped| skipped == name) {
                 Some(anyhow!("{SKIP_VARIABLE} names it"))
@@ -147,9 +167,11 @@ impl Probes {
         Ok(Probes {
             ebpf,
             ring,
+            chunk: RecordChunk::default(),
             scope,
             logger,
             load_results: verdicts,
+            has_direct_loads: direct_loads.is_some(),
         })
     }
 
@@ -219,11 +241,14 @@ impl Probes {
             logger.flush();
         }
         let mut count = 0;
-        while count < limit
-            && let Some(record) = self.ring.next()
-        {
-            take(&record);
-            count += 1;
+        while count < limit {
+            let copied = self.chunk.refill(&mut self.ring, limit - count);
+            self.chunk.records().for_each(&mut take);
+            count += copied;
+            // Having caught up, it must not chase the probes record by record.
+            if !self.chunk.is_full() {
+                break;
+            }
         }
         count
     }
@@ -246,16 +271,16 @@ fn recursion_misses(program: &Program) -> Option<u64> {
 }
 
 /// Most of a run's start is spent in the kernel's verifier, which can check two programs at once.
-/// The results are in the order of the jobs.
+/// The last jobs are the longest, so they go first. The results are in the order of the jobs.
 fn on_two_threads<Job: Send, Output: Send>(
     jobs: Vec<Job>,
     work: impl Fn(Job) -> Output + Sync,
 ) -> Vec<Output> {
     let waiting = Mutex::new(jobs.into_iter().enumerate());
-    let next = || waiting.lock().ok()?.next();
+    let next = || waiting.lock().ok()?.next_back();
     let worker = || Vec::from_iter(std::iter::from_fn(next).map(|(index, job)| (index, work(job))));
-    let mut results = std::thread::scope(|scope| {
-        let helper = std::thread::Builder::new().spawn_scoped(scope, worker);
+    let mut results = thread::scope(|scope| {
+        let helper = thread::Builder::new().spawn_scoped(scope, worker);
         let mut results = worker();
         results.extend(
             helper

@@ -2,11 +2,14 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Result, ensure};
-use sandtrail_common::kernel::{Member, ProbeSettings};
+use anyhow::{Context, Result, ensure};
+use sandtrail_common::kernel::{Member, ProbeSettings, SyscallTable};
 
 use super::btf::Btf;
+use super::direct_loads::DirectLoads;
+use super::syscall_table;
 use super::syscalls::Architecture;
+use crate::sandbox::host;
 
 /// The inode that Linux gives its initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -26,7 +29,38 @@ impl RingConfig {
     };
 }
 
-pub fn settings(btf: &Btf, architecture: &Architecture, ring: RingConfig) -> Result<ProbeSettings> {
+/// What the probes must be told about the running kernel.
+pub struct KernelDescription {
+    pub settings: ProbeSettings,
+    pub syscalls: Box<SyscallTable>,
+    pub direct_loads: Option<DirectLoads>,
+    pub has_io_uring: bool,
+    pub follows_io_uring: bool,
+}
+
+impl KernelDescription {
+    pub fn read(ring: RingConfig, wants_direct_loads: bool) -> Result<KernelDescription> {
+        let architecture =
+            Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
+        let types = std::fs::read(host::BTF_PATH)
+            .with_context(|| format!("cannot read {}", host::BTF_PATH))?;
+        let btf = Btf::parse(&types).with_context(|| format!("cannot use {}", host::BTF_PATH))?;
+        let follows_io_uring = can_follow_io_uring(&btf);
+        let direct_loads = DirectLoads::find(&btf).filter(|_| wants_direct_loads);
+        Ok(KernelDescription {
+            settings: ProbeSettings {
+                direct_load_type: direct_loads.map_or(0, |ids| ids.type_id),
+                ..settings(&btf, architecture, ring)?
+            },
+            syscalls: syscall_table::build(&btf, architecture, follows_io_uring)?,
+            direct_loads,
+            has_io_uring: btf.offset("io_kiocb").is_some(),
+            follows_io_uring,
+        })
+    }
+}
+
+fn settings(btf: &Btf, architecture: &Architecture, ring: RingConfig) -> Result<ProbeSettings> {
     let mut settings = ProbeSettings::UNSET;
     let mut missing = Vec::new();
     for member in Member::ALL {
@@ -73,6 +107,6 @@ fn is_optional(member: Member) -> bool {
 }
 
 /// Whether requests are laid out as the io_uring probes expect, which they are from Linux 6.0.
-pub fn can_follow_io_uring(btf: &Btf) -> bool {
+fn can_follow_io_uring(btf: &Btf) -> bool {
     btf.offset("io_kiocb.cmd") == Some(0) && btf.offset("io_kiocb.cqe.user_data").is_some()
 }
