@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rusqlite::{Connection, Row};
+use rusqlite::Connection;
 use serde::de::DeserializeOwned;
 
 use super::format::{EventShape, TrailHeader};
+use super::rows::EventRow;
 use crate::agents::Labeler;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{self, Cause, Entry, Event, Kind, Process, Sandbox, Time};
-
-/// The columns that [`RowDecoder::entry`] reads, in order.
-pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
 #[cfg(test)]
 thread_local! {
@@ -87,18 +85,17 @@ impl RowDecoder {
         &mut self,
         connection: &Connection,
         header: &TrailHeader,
-        row: &Row,
+        row: &EventRow,
     ) -> Result<Entry> {
         #[cfg(test)]
         ROWS_DECODED.set(ROWS_DECODED.get() + 1);
-        let shape = self.shape(connection, row.get(2)?)?;
-        let id = |column: usize| row.get::<_, Option<i64>>(column);
-        let process = id(3)?.map(|id| self.process(connection, id)).transpose()?;
-        let cause = id(4)?.map(|id| self.cause(connection, id)).transpose()?;
-        let from = id(5)?.map(|id| self.path(connection, id)).transpose()?;
-        let to = id(6)?.map(|id| self.path(connection, id)).transpose()?;
+        let shape = self.shape(connection, row.shape)?;
+        let process = unless_absent(row.process, |id| self.process(connection, id))?;
+        let cause = unless_absent(row.cause, |id| self.cause(connection, id))?;
+        let from = unless_absent(row.path, |id| self.path(connection, id))?;
+        let to = unless_absent(row.to, |id| self.path(connection, id))?;
         let mut event = Event {
-            time: Time(header.started.saturating_add(row.get(1)?)),
+            time: Time(header.started.saturating_add(row.time)),
             kind: shape.kind,
             source: shape.source,
             process,
@@ -108,8 +105,8 @@ impl RowDecoder {
                 .zip(from)
                 .map(|(file, path)| event::File { path, to, ..file }),
             detail: row
-                .get_ref(7)?
-                .as_str_or_null()?
+                .detail
+                .as_deref()
                 .map(serde_json::from_str)
                 .transpose()?,
             error: shape.error.clone(),
@@ -130,12 +127,16 @@ impl RowDecoder {
         };
         Ok(Entry {
             v: event::VERSION,
-            seq: row.get::<_, i64>(0)? as u64,
+            seq: row.seq,
             host: header.host.clone(),
             sandbox,
             event,
         })
     }
+}
+
+fn unless_absent<T>(id: i64, look_up: impl FnOnce(i64) -> Result<T>) -> Result<Option<T>> {
+    (id != 0).then(|| look_up(id)).transpose()
 }
 
 fn parse<T: DeserializeOwned>(json: &str) -> Result<Arc<T>> {

@@ -1,6 +1,7 @@
 //! Turns events into rows of ids. Every event is redacted on its way in.
 
 use std::hash::Hash;
+use std::num::NonZeroI64;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
@@ -8,9 +9,10 @@ use rusqlite::{Connection, params};
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::block::BlockWriter;
 use super::format::{self, EventShape};
-use super::index::{IndexPacker, IndexRow};
 use super::redact::{MaskScope, Redactor};
+use super::rows::{EventRow, EventTables};
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Cause, Event, Process};
 
@@ -21,26 +23,28 @@ const ROWS_PER_INSERT: usize = 32;
 /// Inserts events, and caches the row ids of recent values. A value that has left the cache is
 /// simply stored again.
 pub struct RowEncoder {
+    pub tables: EventTables,
     shapes: BoundedCache<EventShape, i64>,
     last_shape: Option<(EventShape, i64)>,
     causes: BoundedCache<Arc<Cause>, i64>,
+    last_cause: Option<(Arc<Cause>, i64)>,
     /// Keyed by a hash with a secret seed: the paths would take five times the memory.
     paths: BoundedCache<u64, i64>,
     seed: u64,
     /// Keyed by address. Holding the `Arc` keeps that address from being reused.
     processes: BoundedCache<usize, (Arc<Process>, i64)>,
-    index: IndexPacker,
 }
 
 impl RowEncoder {
-    pub fn new() -> RowEncoder {
+    pub fn new(tables: EventTables) -> RowEncoder {
         RowEncoder {
+            tables,
             shapes: BoundedCache::new(1024),
             last_shape: None,
             causes: BoundedCache::new(1024),
+            last_cause: None,
             paths: BoundedCache::new(112 * 1024),
             seed: ulid::Ulid::generate().random() as u64,
-            index: IndexPacker::default(),
             processes: BoundedCache::new(1024),
         }
     }
@@ -59,67 +63,78 @@ impl RowEncoder {
         origin: i64,
         redactor: &Redactor,
     ) -> Result<()> {
-        let mut rows = Vec::with_capacity(ROWS_PER_INSERT);
-        for (event, seq) in events.iter().zip(first as i64..) {
+        let mut block = BlockWriter::default();
+        let mut rows = Vec::new();
+        for (event, seq) in events.iter().zip(first..) {
             let row = self.row(connection, event, seq, origin, redactor)?;
-            self.index.add(row.index_row(), connection)?;
+            if format::is_landmark(event.kind) {
+                connection
+                    .prepare_cached("INSERT INTO landmarks VALUES (?)")?
+                    .execute([seq as i64])?;
+            } else if self.tables.has_blocks && row.detail.is_none() {
+                block.add(&row, connection)?;
+                continue;
+            }
             rows.push(row);
             if rows.len() == ROWS_PER_INSERT {
                 insert(connection, &rows)?;
                 rows.clear();
             }
         }
-        rows.chunks(1).try_for_each(|row| insert(connection, row))
+        rows.chunks(1).try_for_each(|row| insert(connection, row))?;
+        block.flush(connection)
     }
 
     fn row(
         &mut self,
         connection: &Connection,
         event: &Event,
-        seq: i64,
+        seq: u64,
         origin: i64,
         redactor: &Redactor,
     ) -> Result<EventRow> {
         let scope = redactor.scope(event);
-        if format::is_landmark(event.kind) {
-            connection
-                .prepare_cached("INSERT INTO landmarks VALUES (?)")?
-                .execute([seq])?;
-        }
-
-        let shape = self.shape_id(connection, event, &scope)?;
-        let mut cause = None;
-        if let Some(value) = &event.cause {
-            let insert = "INSERT INTO causes VALUES (NULL, ?)";
-            cause = Some(intern(
-                connection,
-                &mut self.causes,
-                insert,
-                value,
-                |cause| json(&scope.to_json("cause", cause)?),
-            )?);
-        }
-        let (mut from, mut to) = (None, None);
-        if let Some(file) = &event.file {
-            from = Some(self.path_id(connection, &file.path, &scope)?);
-            if let Some(path) = &file.to {
-                to = Some(self.path_id(connection, path, &scope)?);
-            }
-        }
-        let mut process = None;
-        if let Some(value) = &event.process {
-            process = Some(self.process_id(connection, value, &scope)?);
-        }
-        let mut detail = None;
-        if let Some(value) = &event.detail {
-            detail = Some(json(&scope.to_json("", value)?)?);
-        }
-        Ok(EventRow {
+        let mut row = EventRow {
             seq,
             time: event.time.0.saturating_sub(origin),
-            references: [Some(shape), process, cause, from, to],
-            detail,
-        })
+            shape: self.shape_id(connection, event, &scope)?,
+            ..EventRow::default()
+        };
+        if let Some(cause) = &event.cause {
+            row.cause = self.cause_id(connection, cause, &scope)?;
+        }
+        if let Some(file) = &event.file {
+            row.path = self.path_id(connection, &file.path, &scope)?;
+            if let Some(path) = &file.to {
+                row.to = self.path_id(connection, path, &scope)?;
+            }
+        }
+        if let Some(process) = &event.process {
+            row.process = self.process_id(connection, process, &scope)?;
+        }
+        if let Some(detail) = &event.detail {
+            row.detail = Some(scope.to_text("", detail)?);
+        }
+        Ok(row)
+    }
+
+    fn cause_id(
+        &mut self,
+        connection: &Connection,
+        cause: &Arc<Cause>,
+        scope: &MaskScope,
+    ) -> Result<i64> {
+        if let Some((last, id)) = &self.last_cause
+            && Arc::ptr_eq(last, cause)
+        {
+            return Ok(*id);
+        }
+        let insert = "INSERT INTO causes VALUES (NULL, ?)";
+        let id = intern(connection, &mut self.causes, insert, cause, |cause| {
+            Ok(scope.to_text("cause", cause)?)
+        })?;
+        self.last_cause = Some((cause.clone(), id));
+        Ok(id)
     }
 
     fn shape_id(
@@ -136,7 +151,7 @@ impl RowEncoder {
         let shape = EventShape::of(event);
         let insert = "INSERT INTO shapes VALUES (NULL, ?)";
         let id = intern(connection, &mut self.shapes, insert, &shape, |shape| {
-            json(&scope.to_json("", shape)?)
+            Ok(scope.to_text("", shape)?)
         })?;
         self.last_shape = Some((shape, id));
         Ok(id)
@@ -176,30 +191,6 @@ impl RowEncoder {
     }
 }
 
-struct EventRow {
-    seq: i64,
-    time: i64,
-    references: [Option<i64>; 5],
-    detail: Option<String>,
-}
-
-impl EventRow {
-    fn index_row(&self) -> IndexRow {
-        let [shape, process, cause, path, to] = self.references.map(|id| id.unwrap_or(0));
-        IndexRow {
-            seq: self.seq as u64,
-            shape,
-            process,
-            cause,
-            path: if to == 0 && self.detail.is_none() {
-                path
-            } else {
-                0
-            },
-        }
-    }
-}
-
 /// Inserts one row, or exactly [`ROWS_PER_INSERT`].
 fn insert(connection: &Connection, rows: &[EventRow]) -> Result<()> {
     static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
@@ -212,9 +203,17 @@ fn insert(connection: &Connection, rows: &[EventRow]) -> Result<()> {
     });
     let mut statement = connection.prepare_cached(&QUERIES[usize::from(rows.len() > 1)])?;
     for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
-        let [shape, process, cause, path, to] = row.references;
+        let [process, cause, path, to] =
+            [row.process, row.cause, row.path, row.to].map(NonZeroI64::new);
         for (value, index) in params![
-            row.seq, row.time, shape, process, cause, path, to, row.detail
+            row.seq as i64,
+            row.time,
+            row.shape,
+            process,
+            cause,
+            path,
+            to,
+            row.detail
         ]
         .iter()
         .zip(first..)

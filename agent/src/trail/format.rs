@@ -4,6 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use rusqlite::Connection;
 use rusqlite_migration::{M, Migrations};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -16,7 +17,10 @@ pub const APPLICATION_ID: i32 = 0x7361_6e64;
 /// One step for each released version. A step never changes once it is released.
 ///
 /// An event is a row of small integers, since most differ only in their time and path. There is no
-/// SQL index on `events`: one would cost ten times the insert. `outlines` serves in its place.
+/// SQL index on `events`: one would cost ten times the insert.
+///
+/// A trail keeps the version that it was created with, even when it is resumed, because a reader of
+/// the earlier release may still be following it.
 const STEPS: &[M] = &[M::up(
     "CREATE TABLE about (json TEXT NOT NULL);
      CREATE TABLE shapes (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
@@ -42,10 +46,34 @@ const STEPS: &[M] = &[M::up(
 ), M::up(
     "-- The ids in the rows of a stretch of events from `seq` on, packed. Any stretch may be missing.
      CREATE TABLE outlines (seq INTEGER PRIMARY KEY, ids BLOB NOT NULL);",
+), M::up(
+    "DROP TABLE outlines;
+     -- The events that have no detail and are no landmarks, packed. They are not in `events`. `seq` is the last one's.
+     CREATE TABLE blocks (seq INTEGER PRIMARY KEY, first_seq INTEGER NOT NULL, count INTEGER NOT NULL, events BLOB NOT NULL);",
 )];
+
+pub const FIRST_WITH_BLOCKS: usize = 3;
 
 pub const VERSION: usize = STEPS.len();
 pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
+
+pub fn version_of(connection: &Connection) -> anyhow::Result<usize> {
+    let version: i32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    anyhow::ensure!(
+        version as usize <= VERSION,
+        "it has format {version}, and this release reads up to {VERSION}; upgrade sandtrail"
+    );
+    Ok(version as usize)
+}
+
+/// The tables whose rows are numbered by the `seq` of an event, or of the last of several.
+pub fn tables_by_seq(version: usize) -> &'static [&'static str] {
+    match version {
+        ..=1 => &["events", "landmarks", "segments"],
+        2 => &["events", "landmarks", "outlines", "segments"],
+        _ => &["blocks", "events", "landmarks", "segments"],
+    }
+}
 
 /// Landmarks are the few events that are also listed in a table of their own, so that readers can
 /// find them without a scan.

@@ -11,7 +11,7 @@ use crate::event::Time;
 const EVENTS_BETWEEN_CHECKS: u64 = 2000;
 /// Removing a segment holds up the loop, so where other sandboxes would wait, none is larger than
 /// this. Elsewhere they are larger, because each segment stores its paths anew.
-const SHARED_SEGMENT_MAX: u64 = 2 << 20;
+const SHARED_SEGMENT_MAX: u64 = 8 << 20;
 
 #[derive(Default)]
 pub struct TrailGrowth {

@@ -1,5 +1,6 @@
 //! The trail: one SQLite file for each sandbox, with one writer and any number of readers.
 
+mod block;
 mod catalog;
 mod checksum;
 mod decoder;
@@ -8,13 +9,13 @@ mod errors;
 mod follower;
 mod format;
 mod growth;
-mod index;
 pub mod lock;
 mod query;
 mod reader;
 mod redact;
 mod retention;
 mod revisions;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod writer;

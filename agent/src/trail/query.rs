@@ -1,4 +1,4 @@
-//! Queries that scan the row index, and fetch only some of a trail's events.
+//! Queries that scan the rows of ids, and decode only some of a trail's events.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -7,17 +7,16 @@ use std::sync::Arc;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
-use super::decoder::COLUMNS;
 use super::errors::explain_read_error;
-use super::index::{self, IndexRow};
-use super::reader::TrailReader;
+use super::reader::{ROWS_PER_READ, TrailReader};
+use super::rows::EventRow;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Access, Cause, Entry, Kind};
 
 /// How many different opens are remembered. One that has been forgotten is just visited again.
 const OPENS_CACHED: usize = 112 * 1024;
 /// Stepping over this many rows is quicker than seeking.
-const SKIPPED_ROWS_MAX: u64 = 16;
+const SKIPPED_ROWS_MAX: u64 = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 enum ShapeClass {
@@ -60,7 +59,7 @@ impl RepeatFilter {
         }
     }
 
-    fn accepts(&mut self, reader: &mut TrailReader, row: IndexRow) -> Result<bool> {
+    fn accepts(&mut self, reader: &mut TrailReader, row: &EventRow) -> Result<bool> {
         let class = self
             .classes
             .get_or_try_insert_with(row.shape, || reader.class_of(row.shape))?;
@@ -68,7 +67,7 @@ impl RepeatFilter {
             self.other_changes += 1;
         }
         let is_plain_open = matches!(class, ShapeClass::Read | ShapeClass::Write)
-            && row.path != 0
+            && row.only_path().is_some()
             && row.process != 0;
         if !is_plain_open || reader.revisions.by_event.contains_key(&row.seq) {
             return Ok(class != ShapeClass::Routine);
@@ -114,14 +113,16 @@ impl TrailReader {
     /// Returns how many opens were skipped for each cause.
     pub fn for_each_distinct(
         &mut self,
-        visit: impl FnMut(Entry),
+        mut visit: impl FnMut(Entry),
     ) -> Result<Vec<(Option<Arc<Cause>>, u64)>> {
         let mut filter = RepeatFilter::new();
-        self.scan_index(
-            self.last_seq()?,
-            |reader, row| filter.accepts(reader, row),
-            visit,
-        )?;
+        let last = self.load_all_revisions()?;
+        self.for_each_row(last, |reader, row| {
+            if filter.accepts(reader, row)? {
+                visit(reader.decode_revised(row)?);
+            }
+            Ok(())
+        })?;
         let mut counts = Vec::new();
         for Repeats { example_seq, count } in filter.repeats.into_values() {
             let mut example = self.entry_at(example_seq)?;
@@ -143,15 +144,16 @@ impl TrailReader {
         most: u64,
         mut visit: impl FnMut(Entry),
     ) -> Result<()> {
-        let last = self.last_seq()?;
+        let last = self.load_all_revisions()?;
         let wanted = self.path_ids(is_wanted)?;
         let mut classes = BoundedCache::new(1024);
         let mut routine = VecDeque::new();
         let mut reads = VecDeque::new();
         let mut changes = VecDeque::new();
         let mut chosen = Vec::new();
-        let collect = |reader: &mut TrailReader, row: IndexRow| {
-            if row.path == 0 {
+        // Nothing is decoded yet: which events are the latest is known only at the end.
+        self.for_each_row(last, |reader, row| {
+            if row.only_path().is_none() {
                 chosen.push(row.seq);
             } else if wanted.contains(&row.path) || also.contains(&row.seq) {
                 let class =
@@ -166,16 +168,15 @@ impl TrailReader {
                     latest.pop_front();
                 }
             }
-            // Nothing is fetched yet: which events are the latest is known only at the end.
-            Ok(false)
-        };
-        self.scan_index(last, collect, drop)?;
+            Ok(())
+        })?;
         chosen.extend(routine);
         chosen.extend(reads);
         chosen.extend(changes);
         chosen.sort_unstable();
-        for seqs in chosen.chunks(4096) {
-            self.in_transaction(|reader| reader.fetch(seqs, &mut visit))?;
+        for seqs in chosen.chunks(ROWS_PER_READ) {
+            self.in_transaction(|reader| reader.fetch(seqs, &mut visit))
+                .map_err(|error| explain_read_error(error, self.path()))?;
         }
         Ok(())
     }
@@ -211,49 +212,29 @@ impl TrailReader {
         })
     }
 
-    fn scan_index(
-        &mut self,
-        last: u64,
-        mut choose: impl FnMut(&mut TrailReader, IndexRow) -> Result<bool>,
-        mut visit: impl FnMut(Entry),
-    ) -> Result<()> {
-        self.in_transaction(|reader| reader.load_revisions(0))?;
-        let mut cursor = 0;
-        while cursor < last {
-            self.in_transaction(|reader| {
-                let index_rows = index::read_after(&reader.connection, reader.version > 1, cursor)?;
-                let mut chosen = Vec::new();
-                cursor = index_rows.last().map_or(last, |row| row.seq);
-                for row in index_rows.into_iter().take_while(|row| row.seq <= last) {
-                    if choose(reader, row)? {
-                        chosen.push(row.seq);
-                    }
-                }
-                reader.fetch(&chosen, &mut visit)
-            })?;
-        }
-        Ok(())
+    /// Returns the `seq` of the last event that they are complete for.
+    fn load_all_revisions(&mut self) -> Result<u64> {
+        self.in_transaction(|reader| {
+            reader.load_revisions(0)?;
+            reader.last_seq()
+        })
+        .map_err(|error| explain_read_error(error, self.path()))
     }
 
-    /// Reads from one snapshot, so that retention cannot delete a row after it has been chosen.
-    fn in_transaction(&mut self, read: impl FnOnce(&mut TrailReader) -> Result<()>) -> Result<()> {
-        self.connection.execute_batch("BEGIN")?;
-        let outcome = read(self);
-        self.connection.execute_batch("ROLLBACK")?;
-        outcome.map_err(|error| explain_read_error(error, self.path()))
+    fn decode_revised(&mut self, row: &EventRow) -> Result<Entry> {
+        let mut entry = self.decode(row)?;
+        self.revisions.apply(&mut entry);
+        Ok(entry)
     }
 
     fn fetch(&mut self, seqs: &[u64], visit: &mut impl FnMut(Entry)) -> Result<()> {
-        let mut statement = self.connection.prepare_cached(&format!(
-            "SELECT {COLUMNS} FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
-        ))?;
         for near in seqs.chunk_by(|seq, next| next - seq <= SKIPPED_ROWS_MAX) {
-            let mut rows = statement.query([near[0] as i64, near[near.len() - 1] as i64])?;
-            while let Some(row) = rows.next()? {
-                if near.binary_search(&(row.get::<_, i64>(0)? as u64)).is_ok() {
-                    let mut entry = self.decoder.entry(&self.connection, &self.header, row)?;
-                    self.revisions.apply(&mut entry);
-                    visit(entry);
+            let (mut next, last) = (near[0], near[near.len() - 1]);
+            while next <= last {
+                let rows = self.rows(next..=last)?;
+                next = rows.last().map_or(last, |row| row.seq) + 1;
+                for row in rows.iter().filter(|it| near.binary_search(&it.seq).is_ok()) {
+                    visit(self.decode_revised(row)?);
                 }
             }
         }

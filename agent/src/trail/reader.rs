@@ -1,5 +1,6 @@
 //! Reading a trail from a cursor, with the latest cause of each event.
 
+use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,17 +10,18 @@ use anyhow::{Result, ensure};
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 
 use super::checksum::{self, ChecksumVerdict};
-use super::decoder::{COLUMNS, RowDecoder};
+use super::decoder::RowDecoder;
 use super::errors::{damage_error, explain_read_error};
 use super::format::{self, TrailHeader};
 use super::lock;
 use super::revisions::CauseRevisions;
+use super::rows::{COLUMNS, EventRow, EventTables};
 use crate::event::{Entry, Kind, Mode, Reason, Source, Workspace};
 use crate::source::logs::Checkpoint;
 
 /// The most rows that one read scans. No transaction stays open between reads, so a slow reader
 /// never holds up the writer.
-const ROWS_PER_READ: i64 = 2048;
+pub(super) const ROWS_PER_READ: usize = 2048;
 const VERIFIED_IN_LISTS_MAX: u64 = 64 << 20;
 const LANDMARKS_PER_READ: u32 = 256;
 const LAST_LANDMARKS: usize = 4 * Workspace::PARTS_MAX;
@@ -28,7 +30,7 @@ const PENDING_PAUSE: Duration = Duration::from_millis(50);
 pub struct TrailReader {
     path: PathBuf,
     pub(super) connection: Connection,
-    pub(super) version: usize,
+    pub(super) tables: EventTables,
     /// The inode of the open file. A collector replaces a trail that is deleted or damaged.
     inode: u64,
     pub header: TrailHeader,
@@ -83,8 +85,10 @@ impl TrailReader {
             .connection
             .query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
         let in_pages = (verdict != "ok").then(|| "its pages are inconsistent".to_owned());
-        let query = "SELECT iif(count(*) < max(seq) - min(seq) + 1, 'some of its events are missing', NULL) FROM events";
-        let in_rows = self.connection.query_row(query, [], |row| row.get(0))?;
+        let (first, last) = (self.first_seq()?, self.last_seq()?);
+        let count = self.tables.count_up_to(&self.connection, last)?;
+        let in_rows = (last > 0 && count <= last.saturating_sub(first))
+            .then(|| "some of its events are missing".to_owned());
         Ok(in_pages.or(in_rows))
     }
 
@@ -106,18 +110,13 @@ impl TrailReader {
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         )?;
         connection.busy_timeout(Duration::from_secs(5))?;
-        let number =
-            |pragma: &str| connection.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
+        let application: i32 =
+            connection.pragma_query_value(None, "application_id", |row| row.get(0))?;
         ensure!(
-            number("application_id")? == format::APPLICATION_ID,
+            application == format::APPLICATION_ID,
             "it is not a sandtrail trail"
         );
-        let version = number("user_version")?;
-        ensure!(
-            version as usize <= format::VERSION,
-            "it has format {version}, and this release reads up to {}; upgrade sandtrail",
-            format::VERSION
-        );
+        let tables = EventTables::of_version(format::version_of(&connection)?);
         let header: String =
             connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
         let header: TrailHeader = serde_json::from_str(&header)?;
@@ -125,7 +124,7 @@ impl TrailReader {
         Ok(TrailReader {
             path: path.to_owned(),
             connection,
-            version: version as usize,
+            tables,
             inode: std::fs::metadata(path)?.ino(),
             header,
             cursor: 0,
@@ -138,18 +137,12 @@ impl TrailReader {
 
     /// The `seq` of the newest event, or 0.
     pub fn last_seq(&self) -> Result<u64> {
-        let mut statement = self
-            .connection
-            .prepare_cached("SELECT ifnull(max(seq), 0) FROM events")?;
-        Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
+        self.tables.last_seq(&self.connection)
     }
 
     /// The `seq` of the oldest event that retention has left, or 0.
     pub fn first_seq(&self) -> Result<u64> {
-        let mut statement = self
-            .connection
-            .prepare_cached("SELECT ifnull(min(seq), 0) FROM events")?;
-        Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
+        self.tables.first_seq(&self.connection)
     }
 
     pub fn path(&self) -> &Path {
@@ -158,15 +151,7 @@ impl TrailReader {
 
     /// The newest event.
     pub fn last(&mut self) -> Result<Option<Entry>> {
-        let mut statement = self.connection.prepare(&format!(
-            "SELECT {COLUMNS} FROM events ORDER BY seq DESC LIMIT 1"
-        ))?;
-        statement
-            .query_and_then([], |row| {
-                self.decoder.entry(&self.connection, &self.header, row)
-            })?
-            .next()
-            .transpose()
+        self.in_transaction(|reader| reader.entry_at(reader.last_seq()?))
     }
 
     /// Whether a collector is still writing. Once it is not, one more pass reads everything.
@@ -212,6 +197,7 @@ impl TrailReader {
             return false;
         };
         self.connection = reopened.connection;
+        self.tables = reopened.tables;
         self.inode = reopened.inode;
         self.decoder = reopened.decoder;
         true
@@ -228,13 +214,51 @@ impl TrailReader {
 
     /// Visits every event as it was stored, without revisions. This takes constant memory.
     pub fn for_each_as_stored(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
-        let mut statement = self
-            .connection
-            .prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq"))?;
-        let mut entries = statement.query_and_then([], |row| {
-            self.decoder.entry(&self.connection, &self.header, row)
-        })?;
-        entries.try_for_each(|entry| entry.map(&mut visit))
+        self.for_each_row(u64::MAX, |reader, row| reader.decode(row).map(&mut visit))
+    }
+
+    /// Visits the rows up to `last`, from the first.
+    pub(super) fn for_each_row(
+        &mut self,
+        last: u64,
+        mut visit: impl FnMut(&mut TrailReader, &EventRow) -> Result<()>,
+    ) -> Result<()> {
+        let mut cursor = 0;
+        while cursor < last {
+            let page = self.in_transaction(|reader| {
+                let rows = reader.rows(cursor + 1..=last)?;
+                cursor = rows.last().map_or(last, |row| row.seq);
+                rows.iter().try_for_each(|row| visit(reader, row))
+            });
+            page.map_err(|error| explain_read_error(error, &self.path))?;
+        }
+        Ok(())
+    }
+
+    /// Reads from one snapshot, so that retention cannot delete what a row refers to meanwhile.
+    pub(super) fn in_transaction<T>(
+        &mut self,
+        read: impl FnOnce(&mut TrailReader) -> Result<T>,
+    ) -> Result<T> {
+        if !self.connection.is_autocommit() {
+            return read(self);
+        }
+        self.connection.prepare_cached("BEGIN")?.execute([])?;
+        let outcome = read(self);
+        // After some errors, SQLite has ended the transaction already.
+        if !self.connection.is_autocommit() {
+            self.connection.prepare_cached("ROLLBACK")?.execute([])?;
+        }
+        outcome
+    }
+
+    /// At most [`ROWS_PER_READ`] rows. Call it in a transaction.
+    pub(super) fn rows(&self, seqs: RangeInclusive<u64>) -> Result<Vec<EventRow>> {
+        self.tables.read(&self.connection, seqs, ROWS_PER_READ)
+    }
+
+    pub(super) fn decode(&mut self, row: &EventRow) -> Result<Entry> {
+        self.decoder.entry(&self.connection, &self.header, row)
     }
 
     /// Visits the calls, replies, gaps, revisions, starts and stops, which are found without a scan.
@@ -261,7 +285,8 @@ impl TrailReader {
             let mut entries = Vec::new();
             while let Some(row) = rows.next()? {
                 if kinds.contains(&self.decoder.shape(&self.connection, row.get(2)?)?.kind) {
-                    entries.push(self.decoder.entry(&self.connection, &self.header, row)?);
+                    let row = EventRow::read(row)?;
+                    entries.push(self.decoder.entry(&self.connection, &self.header, &row)?);
                 }
             }
             Ok(entries)
@@ -284,7 +309,8 @@ impl TrailReader {
         );
         let mut statement = self.connection.prepare_cached(&query)?;
         let entries = statement.query_and_then([after as i64, most.into()], |row| {
-            self.decoder.entry(&self.connection, &self.header, row)
+            self.decoder
+                .entry(&self.connection, &self.header, &EventRow::read(row)?)
         })?;
         entries.collect()
     }
@@ -297,7 +323,8 @@ impl TrailReader {
         let mut statement = self.connection.prepare(&query)?;
         let mut parts = Vec::new();
         for entry in statement.query_and_then([], |row| {
-            self.decoder.entry(&self.connection, &self.header, row)
+            self.decoder
+                .entry(&self.connection, &self.header, &EventRow::read(row)?)
         })? {
             let event = entry?.event;
             if (event.kind, event.source) == (Kind::WorkspaceState, Source::Sandtrail) {
@@ -316,13 +343,14 @@ impl TrailReader {
 
     /// One event, as it was stored.
     pub fn entry_at(&mut self, seq: u64) -> Result<Option<Entry>> {
-        let mut statement = self
-            .connection
-            .prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq = ?"))?;
-        let mut found = statement.query_and_then([seq as i64], |row| {
-            self.decoder.entry(&self.connection, &self.header, row)
-        })?;
-        found.next().transpose()
+        self.first_entry_in(seq..=seq)
+    }
+
+    fn first_entry_in(&mut self, seqs: RangeInclusive<u64>) -> Result<Option<Entry>> {
+        self.in_transaction(|reader| {
+            let rows = reader.tables.read(&reader.connection, seqs, 1)?;
+            rows.first().map(|row| reader.decode(row)).transpose()
+        })
     }
 
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
@@ -349,11 +377,8 @@ impl TrailReader {
 
     /// The recording mode, from the `sandbox.start` event.
     pub fn mode(&mut self) -> Option<Mode> {
-        let query = format!("SELECT {COLUMNS} FROM events ORDER BY seq LIMIT 1");
-        let first = self.connection.query_row_and_then(&query, [], |row| {
-            self.decoder.entry(&self.connection, &self.header, row)
-        });
-        Some(first.ok()?.event.detail?.coverage?.mode)
+        let first = self.first_entry_in(0..=u64::MAX).ok()??;
+        Some(first.event.detail?.coverage?.mode)
     }
 
     pub fn has_call(&mut self, is_wanted: impl Fn(&str) -> bool) -> bool {
@@ -429,21 +454,19 @@ impl TrailReader {
     fn read_rows(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
         let mut entries = Vec::new();
         let mut cursor = self.cursor;
-        {
-            let query = format!(
-                "SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_PER_READ}"
-            );
-            let mut statement = self.connection.prepare_cached(&query)?;
-            let mut rows =
-                statement.query([self.cursor as i64, last.try_into().unwrap_or(i64::MAX)])?;
-            while let Some(row) = rows.next()? {
-                cursor = row.get::<_, i64>(0)? as u64;
-                if self.with_routine || !self.decoder.shape(&self.connection, row.get(2)?)?.routine
+        self.in_transaction(|reader| {
+            let rows = reader.rows(cursor.saturating_add(1)..=last)?;
+            entries.reserve(rows.len());
+            for row in rows {
+                cursor = row.seq;
+                if reader.with_routine
+                    || !reader.decoder.shape(&reader.connection, row.shape)?.routine
                 {
-                    entries.push(self.decoder.entry(&self.connection, &self.header, row)?);
+                    entries.push(reader.decode(&row)?);
                 }
             }
-        }
+            Ok(())
+        })?;
         if cursor == self.cursor {
             return Ok(None);
         }

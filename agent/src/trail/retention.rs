@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension};
 
+use super::format;
+use super::rows::EventTables;
 use crate::event::Time;
 
 const TABLES: [&str; 4] = ["shapes", "processes", "causes", "paths"];
@@ -39,7 +41,8 @@ pub fn remove_oldest_segment(connection: &Connection, before: Time) -> Result<Op
     else {
         return Ok(None);
     };
-    let count = connection.execute("DELETE FROM events WHERE seq <= ?", [seq])?;
+    let version = format::version_of(connection)?;
+    let count = EventTables::of_version(version).count_up_to(connection, seq as u64)?;
     for table in TABLES {
         // The last row stays, or SQLite could reuse its id while a reader has it cached.
         connection.execute(
@@ -47,12 +50,12 @@ pub fn remove_oldest_segment(connection: &Connection, before: Time) -> Result<Op
             [seq],
         )?;
     }
-    for table in ["landmarks", "outlines", "segments"] {
+    for table in format::tables_by_seq(version) {
         connection.execute(&format!("DELETE FROM {table} WHERE seq <= ?"), [seq])?;
     }
     // Each step of this frees one page.
     connection.pragma_query(None, "incremental_vacuum", |_| Ok(()))?;
-    Ok(Some(count as u64))
+    Ok(Some(count))
 }
 
 fn files_of(trail: &Path) -> [PathBuf; 6] {

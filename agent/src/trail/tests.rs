@@ -51,8 +51,15 @@ fn open(time: i64, pid: u32) -> Event {
 fn events_come_back_as_they_went_in() {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = writer(&folder);
-    let events: Vec<Event> = (0..5000).map(|time| open(time, time as u32 % 3)).collect();
-    for batch in events.chunks(70) {
+    // Stretches of packed events and of events with a detail, long and short.
+    let event = |time: i64| match time {
+        ..3000 if time % 11 != 0 => open(time, time as u32 % 3),
+        6000.. => open(time, 1),
+        _ => Event::health(Time(time), "part", None),
+    };
+    let events: Vec<Event> = (0..12_000).map(event).collect();
+    let (first, rest) = events.split_at(7000);
+    for batch in first.chunks(70).chain([rest]) {
         writer.append(batch).unwrap();
     }
     let path = writer.path().to_owned();
@@ -62,8 +69,14 @@ fn events_come_back_as_they_went_in() {
     assert!(!TrailReader::open(&path).unwrap().is_live());
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
     let entries = read_all(&path);
-    assert!(entries.iter().map(|entry| entry.seq).eq(1..=5000));
+    assert!(entries.iter().map(|entry| entry.seq).eq(1..=12_000));
     assert!(entries.iter().map(|entry| &entry.event).eq(&events));
+    let mut reader = TrailReader::open(&path).unwrap();
+    for seq in (0..12_002_u64).step_by(37).chain([1, 12_000, 12_001]) {
+        let expected = seq.checked_sub(1).and_then(|it| events.get(it as usize));
+        let found = reader.entry_at(seq).unwrap().map(|entry| entry.event);
+        assert_eq!(found.as_ref(), expected);
+    }
 }
 
 #[test]
@@ -227,6 +240,10 @@ const FIXTURES: [[&str; 2]; format::VERSION] = [
         include_str!("fixtures/format-2.sql"),
         include_str!("fixtures/format-2.jsonl"),
     ],
+    [
+        include_str!("fixtures/format-3.sql"),
+        include_str!("fixtures/format-3.jsonl"),
+    ],
 ];
 
 #[test]
@@ -243,25 +260,36 @@ fn a_trail_of_each_format_opens_whole_and_can_be_resumed() {
                 .lines()
                 .map(|line| line.parse::<serde_json::Value>().unwrap()),
         );
-        let (mut reader, mut by_index) = (TrailReader::open(&path).unwrap(), Vec::new());
+        let (mut reader, mut by_query) = (TrailReader::open(&path).unwrap(), Vec::new());
         reader
             .for_each_on_paths(
                 |_| true,
                 &Default::default(),
                 u64::MAX,
-                |entry| by_index.push(entry),
+                |entry| by_query.push(entry),
             )
             .unwrap();
-        assert_eq!(serde_json::to_value(by_index).unwrap(), expected);
+        assert_eq!(serde_json::to_value(by_query).unwrap(), expected);
         assert_eq!(serde_json::to_value(read_all(&path)).unwrap(), expected);
 
-        TrailWriter::resume(&path, &reader.header, None)
-            .unwrap()
-            .append(&[open(1, 1)])
-            .unwrap();
+        let version = format::version_of(&reader.connection).unwrap();
+        let mut writer = TrailWriter::resume(&path, &reader.header, None).unwrap();
+        writer.append(&[open(1, 1)]).unwrap();
         let mut resumed = read_all(&path);
         assert_eq!(resumed.pop().unwrap().event, open(1, 1));
         assert_eq!(serde_json::to_value(resumed).unwrap(), expected);
+
+        // A reader that was following it, perhaps of the earlier release, must miss nothing.
+        assert_eq!(format::version_of(&reader.connection).unwrap(), version);
+        assert_eq!(reader.last().unwrap().unwrap().event, open(1, 1));
+
+        writer.end_segment(Time(0)).unwrap();
+        assert!(writer.trim(Time::MAX, Time(0)).unwrap());
+        let [gap] = &read_all(&path)[..] else {
+            panic!("more than the gap is left")
+        };
+        let lost = gap.event.detail().gap.as_ref().unwrap().count;
+        assert_eq!(lost, Some(lines.lines().count() as u64 + 1));
     }
 }
 
@@ -320,7 +348,7 @@ proptest::proptest! {
     #![proptest_config(crate::seeded(8))]
 
     #[test]
-    fn index_queries_agree_with_a_full_scan(batches in proptest::collection::vec((1..3000_i64, 0..4_u8), 1..12)) {
+    fn queries_agree_with_a_full_scan(batches in proptest::collection::vec((1..3000_i64, 0..4_u8), 1..12)) {
         let folder = tempfile::tempdir().unwrap();
         let (mut writer, mut time) = (writer(&folder), 0);
         for (len, then) in batches {
@@ -368,4 +396,24 @@ fn only_a_trail_from_before_labels_gets_them_when_it_is_read() {
         let expected = if has_labels { None } else { Some("make test") };
         assert_eq!(process.command.as_deref(), expected);
     }
+}
+
+#[test]
+fn a_copy_that_has_lost_a_block_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = writer(&folder);
+    for time in 0..3 {
+        writer.append(&[open(time, 1), open(time, 2)]).unwrap();
+    }
+    let path = writer.path().to_owned();
+    writer.seal().unwrap();
+    checksum::remove(&path).unwrap();
+    assert!(TrailReader::open_verified(&path).is_ok());
+
+    let connection = rusqlite::Connection::open(&path).unwrap();
+    connection
+        .execute_batch("DELETE FROM blocks WHERE seq = 4")
+        .unwrap();
+    let error = TrailReader::open_verified(&path).err().unwrap();
+    assert!(error.to_string().contains("events are missing"), "{error}");
 }

@@ -17,6 +17,7 @@ use super::format::{self, TrailHeader};
 use super::lock::{self, TrailLock};
 use super::redact::{self, FileBodies, Redactor, omit_file_bodies};
 use super::retention;
+use super::rows::EventTables;
 use crate::data_dir::{DataDir, trail_owner};
 use crate::event::{Event, GapReason, Source, Time};
 use crate::sandbox::User;
@@ -92,11 +93,10 @@ impl TrailWriter {
         let resume = || {
             let lock = take_lock(path, shared)?;
             checksum::remove(path)?;
-            let mut connection = connect(path)?;
+            let connection = connect(path)?;
             // Sealing switched the write-ahead log off.
             connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
-            format::MIGRATIONS.to_latest(&mut connection)?;
             TrailWriter::open(path, lock, header.clone())
         };
         resume().with_context(|| format!("cannot resume {}", path.display()))
@@ -104,10 +104,8 @@ impl TrailWriter {
 
     fn open(path: &Path, lock: Option<TrailLock>, header: TrailHeader) -> Result<TrailWriter> {
         let connection = connect(path)?;
-        let next_seq =
-            connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| {
-                row.get::<_, i64>(0)
-            })?;
+        let tables = EventTables::of_version(format::version_of(&connection)?);
+        let next_seq = tables.last_seq(&connection)? + 1;
         Ok(TrailWriter {
             path: path.to_owned(),
             connection: Some(connection),
@@ -115,9 +113,9 @@ impl TrailWriter {
             header,
             clock_offset: 0,
             file_bodies: FileBodies::default(),
-            next_seq: next_seq as u64,
+            next_seq,
             redactor: Redactor::new(),
-            encoder: RowEncoder::new(),
+            encoder: RowEncoder::new(tables),
         })
     }
 
@@ -171,7 +169,7 @@ impl TrailWriter {
 
     /// Clears the caches of row ids, to free their memory.
     pub fn clear_caches(&mut self) {
-        self.encoder = RowEncoder::new();
+        self.encoder = RowEncoder::new(self.encoder.tables);
     }
 
     fn take_connection(&mut self) -> Result<Connection> {
@@ -276,7 +274,7 @@ impl TrailWriter {
 
     /// Replaces the detail of a stored event. Only for a trail that is not being watched.
     pub fn update_detail(&mut self, seq: u64, event: &Event) -> Result<()> {
-        let detail = json(&self.redactor.scope(event).to_json("", event.detail())?)?;
+        let detail = self.redactor.scope(event).to_text("", event.detail())?;
         self.with_connection(|_, connection| {
             connection.execute(
                 "UPDATE events SET detail = ? WHERE seq = ?",

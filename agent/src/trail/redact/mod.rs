@@ -4,6 +4,7 @@
 //! string of an event is masked unless [`fields`] exempts it.
 
 mod bodies;
+mod clean_json;
 mod detect;
 mod fields;
 mod learned;
@@ -58,7 +59,11 @@ impl Redactor {
     /// Learns the secrets in a prompt, a call's arguments or an argv. Returns whether any of them is
     /// new and applies to the whole sandbox.
     pub fn learn(&mut self, event: &Event) -> bool {
-        let (long_secrets, short): (Vec<_>, Vec<_>) = find_secrets(event)
+        let secrets = find_secrets(event);
+        if secrets.is_empty() {
+            return false;
+        }
+        let (long_secrets, short): (Vec<_>, Vec<_>) = secrets
             .into_iter()
             .partition(|secret| secret.len() >= LONG_SECRET_LEN);
         if !short.is_empty()
@@ -160,10 +165,10 @@ fn should_learn(text: &str, range: &Range<usize>) -> bool {
 
 /// An event with its secrets masked, for storing outside a trail.
 pub fn redacted(event: Event) -> Event {
-    let masked = Redactor::new().scope(&event).to_json("", &event);
+    let masked = Redactor::new().scope(&event).to_text("", &event);
     // If masking leaves it unparsable, its contents are dropped, never kept unmasked.
     masked
-        .and_then(serde_json::from_value)
+        .and_then(|text| serde_json::from_str(&text))
         .unwrap_or_else(|_| Event::new(event.time, event.kind, event.source))
 }
 

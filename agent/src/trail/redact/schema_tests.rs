@@ -153,3 +153,50 @@ fn a_new_field_is_masked_as_text() {
         .unwrap();
     assert_eq!(masked, detail(event::text::MASK));
 }
+
+/// The value with every string but the one at `kept`, counted in order, made harmless.
+fn with_one_secret(value: &Value, kept: usize, count: &mut usize) -> Value {
+    let mut text = |text: &str| {
+        *count += 1;
+        let word = if *count == kept {
+            secret()
+        } else {
+            "word".into()
+        };
+        text.replace(&secret(), &word)
+    };
+    match value {
+        Value::String(string) => json!(text(string)),
+        Value::Array(items) => items
+            .iter()
+            .map(|it| with_one_secret(it, kept, count))
+            .collect(),
+        Value::Object(members) => {
+            let keys: Vec<String> = members.keys().map(|key| text(key)).collect();
+            let values = members.values().map(|it| with_one_secret(it, kept, count));
+            keys.into_iter().zip(values).collect()
+        }
+        other => other.clone(),
+    }
+}
+
+#[test]
+fn text_is_masked_as_json_is_wherever_the_only_secret_stands() {
+    let (_, mut full) = full_entry();
+    // These always go through JSON, and would take the whole entry with them.
+    full["tool"].as_object_mut().unwrap().remove("arguments");
+    full["process"].as_object_mut().unwrap().remove("argv");
+    let redactor = Redactor::new();
+    let scope = redactor.scope(&Event::new(Time(0), Kind::Gap, event::Source::Mcp));
+    let mut strings = 0;
+    let harmless = with_one_secret(&full, 0, &mut strings);
+    assert_eq!(
+        super::clean_json::write(&scope, "", &harmless),
+        Some(harmless.to_string())
+    );
+    for kept in 1..=strings {
+        let entry = with_one_secret(&full, kept, &mut 0);
+        let expected = scope.to_json("", &entry).unwrap().to_string();
+        assert_eq!(scope.to_text("", &entry).unwrap(), expected);
+    }
+}

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::fields::{self, MaskRule};
 use super::learned::SecretMatcher;
-use super::{detect, mask};
+use super::{clean_json, detect, mask};
 use crate::event::{Process, Proxy};
 
 /// The learned secrets that apply to one event: the sandbox's, and those of the event's calls.
@@ -29,17 +29,25 @@ impl MaskScope<'_> {
         Ok(json)
     }
 
+    /// The same as text. This is much faster where there is nothing to mask.
+    pub fn to_text(&self, path: &str, part: &impl Serialize) -> serde_json::Result<String> {
+        match clean_json::write(self, path, part) {
+            Some(text) => Ok(text),
+            None => serde_json::to_string(&self.to_json(path, part)?),
+        }
+    }
+
     /// Masks a path with the secrets of the event's own calls. Unlike that of [`MaskScope::name`],
     /// the result differs between events, and so cannot be cached by path.
-    pub fn mask_call_secrets(&self, name: &Arc<str>) -> Arc<str> {
+    pub fn mask_call_secrets<'a>(&self, name: &'a str) -> Cow<'a, str> {
+        if self.call_matchers.is_empty() {
+            return name.into();
+        }
         let ranges = self
             .call_matchers
             .iter()
             .flat_map(|matcher| matcher.in_name(name));
-        match mask(name, ranges.collect()) {
-            Cow::Borrowed(_) => name.clone(),
-            Cow::Owned(masked) => masked.into(),
-        }
+        mask(name, ranges.collect())
     }
 
     /// Masks a path with the token patterns and the sandbox's secrets.
@@ -134,8 +142,9 @@ impl MaskScope<'_> {
     fn mask_unlisted(&self, path: &mut String, value: &mut Value) {
         match value {
             Value::String(text) => {
-                let ranges = detect::in_field(key_of(path), text);
-                self.mask_text(text, ranges);
+                if let Cow::Owned(masked) = mask(text, self.secrets_in_field(path, text)) {
+                    *text = masked;
+                }
             }
             Value::Array(items) => {
                 for item in items {
@@ -178,20 +187,27 @@ impl MaskScope<'_> {
 
     /// The keys of a map, such as a sandbox's labels, are data too.
     fn mask_keys(&self, members: &mut Map<String, Value>) {
-        // Most keys are field names. Those are too short for a token, and have no digit.
-        let may_hold_secret = |key: &str| {
-            key.len() > 12 || key.contains(|c: char| !c.is_ascii_lowercase() && c != '_')
-        };
-        if !members
-            .keys()
-            .any(|key| may_hold_secret(key) && self.masked_name(key).is_some())
-        {
+        if !members.keys().any(|key| self.key_has_secret(key)) {
             return;
         }
         for (mut key, member) in std::mem::take(members) {
             self.mask_name(&mut key);
             members.insert(key, member);
         }
+    }
+
+    pub(super) fn key_has_secret(&self, key: &str) -> bool {
+        // Most keys are field names. Those are too short for a token, and have no digit.
+        let is_field_name =
+            key.len() <= 12 && key.bytes().all(|it| it.is_ascii_lowercase() || it == b'_');
+        !is_field_name && self.masked_name(key).is_some()
+    }
+
+    /// The secrets in a field that has no rule.
+    pub(super) fn secrets_in_field(&self, path: &str, text: &str) -> Vec<Range<usize>> {
+        let mut ranges = detect::in_field(key_of(path), text);
+        ranges.extend(self.matchers().flat_map(|matcher| matcher.in_text(text)));
+        ranges
     }
 
     fn matchers(&self) -> impl Iterator<Item = &SecretMatcher> {
@@ -202,7 +218,7 @@ impl MaskScope<'_> {
     }
 
     /// `None` if the name holds no secret.
-    fn masked_name(&self, name: &str) -> Option<String> {
+    pub(super) fn masked_name(&self, name: &str) -> Option<String> {
         let mut ranges = detect::in_name(name);
         ranges.extend(self.matchers().flat_map(|matcher| matcher.in_name(name)));
         match mask(name, ranges) {

@@ -57,7 +57,7 @@ fn an_identifier_beside_a_secret_word_stays_in_paths() {
     redactor.learn(&event);
     let scope = redactor.scope(&event);
     for path in ["src/oauth2Client.ts", "src/accessToken2.ts"] {
-        assert_eq!(scope.name(&scope.mask_call_secrets(&path.into())), path);
+        assert_eq!(scope.name(&scope.mask_call_secrets(path)), path);
     }
 }
 
@@ -154,11 +154,7 @@ fn ordinary_words_never_vanish_from_paths() {
         call(json!({"command": "TOKEN=exfiltrate.sh PASSWORD=customer_orders SECRET=a1b2c3d4 x"}));
     redactor.learn(&event);
     let scope = redactor.scope(&event);
-    let masked = |path: &str| {
-        scope
-            .name(&scope.mask_call_secrets(&path.into()))
-            .into_owned()
-    };
+    let masked = |path: &str| scope.name(&scope.mask_call_secrets(path)).into_owned();
     assert_eq!(
         masked("/exfiltrate.sh/customer_orders/a1b2c3d4"),
         "/exfiltrate.sh/customer_orders/[redacted]"

@@ -15,14 +15,19 @@ mod tokens;
 mod verdict;
 mod words;
 
+use std::cell::RefCell;
 use std::ops::Range;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use self::json::{in_field, scan_json};
 pub use self::look::{is_opaque, is_placeholder};
 pub use self::tokens::in_name;
+use crate::bounded_cache::BoundedCache;
 
 /// How many layers of shell quoting are taken off.
 const QUOTING_DEPTH_MAX: usize = 4;
+const CLEAN_TEXTS_MAX: usize = 3584;
 
 /// Secrets anywhere in a script, a document or a header.
 pub fn in_text(text: &str) -> Vec<Range<usize>> {
@@ -31,9 +36,21 @@ pub fn in_text(text: &str) -> Vec<Range<usize>> {
 
 /// `is_about_secret` says that something outside the text, such as its file's name, mentions one.
 fn in_text_about(text: &str, is_about_secret: bool) -> Vec<Range<usize>> {
+    thread_local! {
+        /// Hashes of the latest texts that held no secret. Most texts come again: a compiler's
+        /// flags do, and every argument is searched once to be learned and once to be masked.
+        static CLEAN: RefCell<BoundedCache<u64, ()>> = RefCell::new(BoundedCache::new(CLEAN_TEXTS_MAX));
+    }
+    let hash = xxh3_64_with_seed(text.as_bytes(), is_about_secret.into());
+    if CLEAN.with_borrow(|clean| clean.get(&hash).is_some()) {
+        return Vec::new();
+    }
     let mut found = in_plain_text(text, is_about_secret);
     let has_secret = |decoded: &str| !in_plain_text(decoded, false).is_empty();
     found.extend(tokens::in_base64(text, has_secret));
+    if found.is_empty() {
+        CLEAN.with_borrow_mut(|clean| clean.insert(hash, ()));
+    }
     found
 }
 
