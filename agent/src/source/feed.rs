@@ -1,6 +1,7 @@
 //! The channel between the collector and a thread that follows logs or a proxy. Those can be slow,
 //! and the collector must never wait for them.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TryRecvError, TrySendError};
 use std::thread;
 use std::time::Duration;
@@ -23,6 +24,17 @@ const FOUND_MAX: usize = 64;
 pub struct ClaimBatch {
     pub claims: Vec<Claim>,
     pub checkpoint: Option<Checkpoint>,
+}
+
+impl ClaimBatch {
+    fn of_gap(reason: GapReason, problem: String) -> ClaimBatch {
+        log::warn!("{problem}");
+        let gap = Event::gap(Time::now(), Source::Sandtrail, reason, None);
+        ClaimBatch {
+            claims: vec![Claim::new(gap.with_problem(problem))],
+            checkpoint: None,
+        }
+    }
 }
 
 /// Where to resume a log after a restart. It holds none of the log's text. It is stored in trails,
@@ -62,12 +74,8 @@ pub struct SourceFeed {
 pub struct FeedSender {
     found: Receiver<DiscoveredLog>,
     batches: SyncSender<ClaimBatch>,
-    // Declared after `batches`, so that the collector wakes to find the channel closed.
-    waker: WakeOnDrop,
+    waker: WakerHandle,
 }
-
-/// Wakes the collector when the follower ends.
-struct WakeOnDrop(WakerHandle);
 
 /// The collector has closed its end.
 pub struct FeedClosed;
@@ -99,9 +107,20 @@ impl SourceFeed {
         let sender = FeedSender {
             found: found_receiver,
             batches: batch_sender,
-            waker: WakeOnDrop(waker),
+            waker: waker.clone(),
         };
-        match thread.spawn(move || drop(follow(sender))) {
+        let gap_sender = sender.batches.clone();
+        let follow_or_report = move || {
+            // The other sandboxes, and this one's other sources, go on being recorded.
+            if panic::catch_unwind(AssertUnwindSafe(|| follow(sender))).is_err() {
+                let problem = "a log or a proxy is no longer read, because of a bug in sandtrail";
+                let _ = gap_sender.send(ClaimBatch::of_gap(GapReason::LogUnread, problem.into()));
+            }
+            // The collector must wake to find the channel closed.
+            drop(gap_sender);
+            waker.wake();
+        };
+        match thread.spawn(follow_or_report) {
             Ok(_) => SourceFeed {
                 found: Some(found),
                 batches,
@@ -115,13 +134,8 @@ impl SourceFeed {
 
     /// A feed that holds only a gap.
     fn failed(problem: String) -> SourceFeed {
-        log::warn!("{problem}");
-        let gap = Event::gap(Time::now(), Source::Sandtrail, GapReason::TableFull, None);
         let (sender, batches) = mpsc::sync_channel(1);
-        let _ = sender.send(ClaimBatch {
-            claims: vec![Claim::new(gap.with_problem(problem))],
-            checkpoint: None,
-        });
+        let _ = sender.send(ClaimBatch::of_gap(GapReason::TableFull, problem));
         SourceFeed {
             found: None,
             batches,
@@ -155,7 +169,7 @@ impl SourceFeed {
 impl FeedSender {
     pub fn send(&self, batch: ClaimBatch) -> Result<(), FeedClosed> {
         self.batches.send(batch).map_err(|_| FeedClosed)?;
-        self.waker.0.wake();
+        self.waker.wake();
         Ok(())
     }
 
@@ -175,16 +189,18 @@ impl FeedSender {
     }
 }
 
-impl Drop for WakeOnDrop {
-    fn drop(&mut self) {
-        self.0.wake();
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::waker::Waker;
+
+    #[test]
+    fn a_follower_that_panics_leaves_a_gap() {
+        let feed = SourceFeed::start(Waker::new().unwrap().handle, |_| panic!("a bug"));
+        let batches = Vec::from_iter(&feed.batches);
+        let gap = batches[0].claims[0].event.detail().gap.as_ref().unwrap();
+        assert_eq!((batches.len(), gap.reason), (1, GapReason::LogUnread));
+    }
 
     #[test]
     fn a_thread_that_cannot_start_leaves_a_gap() {
