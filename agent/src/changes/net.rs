@@ -127,7 +127,7 @@ impl SpanTable {
                 before: None,
                 after: None,
                 is_uncertain: false,
-                stamps: Vec::new(),
+                stamps: Vec::with_capacity(1),
             }),
         };
         let span = entry.get_mut();
@@ -255,9 +255,10 @@ impl ChangeCollector {
         into_changes(sides)
     }
 
-    pub fn of_call(&self, call: &Arc<str>, is_possible: bool) -> Vec<FileChange> {
-        let spans = self.calls.get(&(call.clone(), is_possible));
-        spans.map(|spans| self.of_part(spans)).unwrap_or_default()
+    /// The call is then forgotten, to make room for its changes.
+    pub fn take_call(&mut self, call: &Arc<str>, is_possible: bool) -> Vec<FileChange> {
+        let spans = self.calls.remove(&(call.clone(), is_possible));
+        spans.map(|spans| self.of_part(&spans)).unwrap_or_default()
     }
 
     /// Those of the run, or of the calls that this was made for.

@@ -47,7 +47,8 @@ impl CallsArgs {
             log::info!("{name} has no tool calls; {statement}: {advice}");
         }
         if !global.json {
-            calls.sort_by_key(|call| call.turn);
+            // This sorts the keys, and so needs no second copy of the calls.
+            calls.sort_by_cached_key(|call| call.turn);
         }
         let heading_width = if self.call.is_some() {
             usize::MAX

@@ -55,7 +55,9 @@ impl CallDetails {
             out.add("arguments", PLAIN, text);
         }
         out.add_effects(&self.effects, PLAIN, "");
-        out.add_effects(&self.possible_effects, CHANGE, "?");
+        if let Some(possible) = &self.possible_effects {
+            out.add_effects(possible, CHANGE, "?");
+        }
         out.lines
     }
 

@@ -22,8 +22,9 @@ pub struct CallDetails {
     pub call: Call,
     pub effects: Effects,
     /// Effects that belong to this call or to another that overlapped it.
-    #[serde(skip_serializing_if = "Effects::is_empty")]
-    pub possible_effects: Effects,
+    /// Few calls have any, and there can be very many calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub possible_effects: Option<Box<Effects>>,
 }
 
 impl Deref for CallDetails {
@@ -96,7 +97,7 @@ impl EffectCollector {
         let without_effects = |call: Call| CallDetails {
             call,
             effects: Effects::default(),
-            possible_effects: Effects::default(),
+            possible_effects: None,
         };
         let calls: Vec<_> = calls.into_vec().into_iter().map(without_effects).collect();
         let index_by_id = calls
@@ -119,8 +120,13 @@ impl EffectCollector {
             possible_effects,
         } in &mut self.calls
         {
-            effects.set_changes(self.changes.of_call(&call.id, false), &self.changes.facts);
-            possible_effects.set_changes(self.changes.of_call(&call.id, true), &self.changes.facts);
+            effects.set_changes(self.changes.take_call(&call.id, false), &self.changes.facts);
+            let possible_changes = self.changes.take_call(&call.id, true);
+            if !possible_changes.is_empty() {
+                let possible = possible_effects.get_or_insert_default();
+                possible.set_changes(possible_changes, &self.changes.facts);
+            }
+            possible_effects.take_if(|possible| possible.is_empty());
             effects.truncated |= self.changes.is_truncated();
         }
         self.calls
@@ -134,13 +140,15 @@ impl EffectCollector {
         if event.kind == Kind::ProcessExit {
             for index in self.running.remove(&process).unwrap_or_default() {
                 self.calls[index].effects.record_exit(process);
-                self.calls[index].possible_effects.record_exit(process);
+                if let Some(possible) = &mut self.calls[index].possible_effects {
+                    possible.record_exit(process);
+                }
             }
         }
         for index in cause.calls().filter_map(|call| self.index_by_id.get(call)) {
             let call = &mut self.calls[*index];
             if cause.certainty == Certainty::Ambiguous {
-                call.possible_effects.add(event);
+                call.possible_effects.get_or_insert_default().add(event);
             } else {
                 call.effects.add(event);
             }

@@ -143,11 +143,19 @@ impl Effects {
     pub fn set_changes(&mut self, changes: Vec<FileChange>, facts: &WorkspaceFacts) {
         self.change_list = ChangeList::new(&changes, facts, false);
         self.changes = changes;
+        // Most calls change one file or two, and a list starts with room for four.
+        self.changes.shrink_to_fit();
+        self.change_list.own.shrink_to_fit();
+        self.change_list.outside.shrink_to_fit();
     }
 
     /// Called for every exit, even one that is attributed to another call.
     pub fn record_exit(&mut self, process: ProcessId) {
         self.running.remove(&process);
+        // An emptied map keeps its first node.
+        if self.running.is_empty() {
+            self.running.clear();
+        }
     }
 
     fn add_exec(&mut self, process: &Process) {

@@ -206,7 +206,9 @@ impl SandboxReport {
                     }
                     (self.programs(Some(call.id.clone())))
                     (self.effects(&call.effects, "", step_count))
-                    (self.effects(&call.possible_effects, "?", step_count))
+                    @if let Some(possible) = &call.possible_effects {
+                        (self.effects(possible, "?", step_count))
+                    }
                     (self.diff_in_html(&call.id))
                 }
             } }
