@@ -6,6 +6,7 @@
 #![cfg_attr(not(all(probes, feature = "inference")), allow(dead_code))]
 
 mod agents;
+mod allocator;
 mod bounded_cache;
 mod changes;
 mod cli;

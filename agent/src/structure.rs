@@ -7,7 +7,14 @@ use regex::Regex;
 
 /// Data flows one way through the modules: each uses only those on the lines above its own.
 const LAYERS: &[&[&str]] = &[
-    &["waker", "event", "hash", "http", "bounded_cache"],
+    &[
+        "allocator",
+        "waker",
+        "event",
+        "hash",
+        "http",
+        "bounded_cache",
+    ],
     &["clock", "sandbox"],
     &["data_dir", "supervise"],
     &["model"],

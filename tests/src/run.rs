@@ -14,6 +14,7 @@ tests! {
     passes_on_the_exit_status,
     leaves_streams_environment_and_descriptors_alone,
     keeps_inherited_signal_dispositions,
+    leaves_the_setting_for_huge_pages_alone,
     delivers_each_signal_once,
     an_interrupt_ends_the_script_that_called_it ["bash"],
         a_command_that_never_starts_leaves_no_trail,
@@ -26,6 +27,15 @@ tests! {
     writes_the_files_that_it_is_asked_for,
     refuses_a_bad_path_before_starting,
     shows_the_probes_diagnostics_when_verbose,
+}
+
+fn leaves_the_setting_for_huge_pages_alone(fixture: &Fixture) {
+    let script = "grep THP_enabled /proc/self/status";
+    let alone = stdout(&fixture.command(["sh", "-c", script]).assert_success());
+    for script in [script, &format!("$SANDTRAIL mcp -- {script}")] {
+        let recorded = stdout(&fixture.run_script(&[], script).assert_success());
+        assert_eq!(recorded, alone);
+    }
 }
 
 fn passes_on_the_exit_status(fixture: &Fixture) {

@@ -58,7 +58,13 @@ impl Labeler {
 
     fn label_file(&mut self, event: &mut Event, file: &mut File) {
         let path = self.profiles.usual_path(&file.path);
-        file.agent_login |= self.logins.iter().any(|end| path.ends_with(end.as_str()));
+        // The last byte rules out nearly every path, and saves comparing them.
+        let last = path.as_bytes().last();
+        let mut logins = self
+            .logins
+            .iter()
+            .filter(|end| end.as_bytes().last() == last);
+        file.agent_login |= logins.any(|end| path.ends_with(end.as_str()));
         if file.agent_login && self.is_recording {
             event.routine = false;
         }
@@ -71,7 +77,7 @@ impl Labeler {
         }
         if let Some(changed) = Operation::on_file(event.kind, file).changed_path().cloned() {
             let changed = self.profiles.usual_path(&changed);
-            for profile in self.profiles.iter() {
+            for profile in self.profiles.watching(&changed) {
                 file.agent_settings |= profile.files.settings.is_match(&changed);
                 if profile.files.markers.is_match(&changed) {
                     add_once(&mut self.seen, profile);

@@ -17,6 +17,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Result, anyhow, bail, ensure};
 
 pub use self::labeler::Labeler;
+use self::patterns::PatternSet;
 use self::profile::WrappedCommand;
 pub use self::profile::{AgentProtocol, Profile, Transcript, TranscriptLocation};
 use crate::event::Tool;
@@ -38,6 +39,8 @@ const COMMAND_STARTS_MAX: usize = 8;
 #[derive(Clone, Debug)]
 pub struct Profiles {
     list: Arc<[Arc<Profile>]>,
+    /// The settings and the markers of them all, so that one search rules out nearly every path.
+    watched_files: Arc<PatternSet>,
     moved_home: Option<Arc<MovedHome>>,
 }
 
@@ -59,17 +62,21 @@ impl Profiles {
     pub fn built_in() -> &'static Profiles {
         static PARSED: LazyLock<Profiles> = LazyLock::new(|| {
             let parse = |text: &&str| Profile::parse(text).expect("build.rs has validated it");
-            Profiles {
-                list: BUILT_IN.iter().map(parse).map(Arc::new).collect(),
-                moved_home: None,
-            }
+            Profiles::of(BUILT_IN.iter().map(parse).map(Arc::new).collect())
         });
         &PARSED
     }
 
     pub fn none() -> Profiles {
+        Profiles::of(Arc::default())
+    }
+
+    fn of(list: Arc<[Arc<Profile>]>) -> Profiles {
+        let files = list.iter().map(|profile| &profile.files);
+        let watched = files.flat_map(|files| [&files.settings, &files.markers]);
         Profiles {
-            list: Arc::default(),
+            watched_files: Arc::new(PatternSet::union(watched)),
+            list,
             moved_home: None,
         }
     }
@@ -81,8 +88,8 @@ impl Profiles {
             usual: usual.to_owned(),
         };
         Profiles {
-            list: self.list.clone(),
             moved_home: Some(Arc::new(home)),
+            ..self.clone()
         }
     }
 
@@ -116,13 +123,22 @@ impl Profiles {
         let is_replaced = |known: &Profile| added.iter().any(|new| new.name == known.name);
         let kept = self.iter().filter(|known| !is_replaced(known));
         Ok(Profiles {
-            list: added.iter().chain(kept).cloned().collect(),
             moved_home: self.moved_home.clone(),
+            ..Profiles::of(added.iter().chain(kept).cloned().collect())
         })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Profile>> {
         self.list.iter()
+    }
+
+    /// The profiles that may have a path among their settings or their markers.
+    pub fn watching(&self, path: &str) -> &[Arc<Profile>] {
+        if self.watched_files.is_match(path) {
+            &self.list
+        } else {
+            &[]
+        }
     }
 
     pub fn named(&self, name: &str) -> Option<&Arc<Profile>> {

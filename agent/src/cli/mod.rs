@@ -245,6 +245,7 @@ fn examples(examples: &[&str]) -> String {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
+    crate::allocator::configure();
     let Cli { command, global } = match parse() {
         Ok(cli) => cli,
         // To an agent, a hook's status 2 means that it must not run the tool.

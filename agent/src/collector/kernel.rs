@@ -80,6 +80,8 @@ impl KernelSource {
                 load_result.duration_ms
             );
         }
+        // Loading takes more memory than recording does.
+        crate::allocator::trim();
         // A busy sandbox must not starve its own recorder.
         let _ = rustix::process::nice(-10);
         Ok(KernelSource {

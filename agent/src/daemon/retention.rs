@@ -165,6 +165,7 @@ impl RetentionManager {
                 recording.release_resources(is_idle);
             }
         }
+        crate::allocator::trim();
     }
 
     /// Frees space until all trails fit. `live` are other collectors' trails, which are only

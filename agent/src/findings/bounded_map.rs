@@ -19,6 +19,10 @@ impl<K: Eq + Hash, V> BoundedMap<K, V> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     pub fn get(&self, key: &K) -> Option<&V> {
         self.entries.peek(key)
     }

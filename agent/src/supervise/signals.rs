@@ -65,7 +65,7 @@ impl SignalForwarder {
         })
     }
 
-    /// Makes `command` start with the signals as they were.
+    /// Makes `command` start with the signals, and the setting for huge pages, as they were.
     pub fn prepare(&self, command: &mut Command) {
         let (mask, sigchld) = (self.original_mask, self.original_sigchld);
         let sigpipe = if INHERITS_IGNORED_SIGPIPE.load(Ordering::Relaxed) {
@@ -78,6 +78,7 @@ impl SignalForwarder {
         // handler.
         unsafe {
             command.pre_exec(move || {
+                crate::allocator::restore_huge_pages();
                 Ok(signal(SIGCHLD, sigchld)
                     .and(signal(SIGPIPE, sigpipe))
                     .and_then(|_| mask.thread_set_mask())?)

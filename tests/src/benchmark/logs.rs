@@ -53,7 +53,7 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
             "Write",
             json!({
                 "file_path": format!("/home/user/project/src/{step}.rs"),
-                "content": filler(1500),
+                "content": format!("// {step}\n{}", filler(1500)),
             }),
         ),
         _ => (

@@ -44,7 +44,7 @@ pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
     )
     .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER)
     // More would cost more time to build than it saves under emulation.
-    .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
+    .env("CARGO_PROFILE_TESTING_OPT_LEVEL", "1")
     .run()?;
     Ok(folder.join(TARGET).join("testing"))
 }

@@ -115,7 +115,10 @@ impl Recording {
 
     /// Removes the events up to `until` from the queues, and returns them sorted by time.
     fn take_due(&mut self, until: Time) -> Vec<Event> {
-        self.pending.sort_by_key(|event| event.time);
+        // Events are large, so their keys are sorted and each is moved only once.
+        if !self.pending.is_sorted_by_key(|event| event.time) {
+            self.pending.sort_by_cached_key(|event| event.time);
+        }
         let due_count = self.pending.partition_point(|event| event.time <= until);
         let later = self.pending.split_off(due_count);
         let mut due = std::mem::replace(&mut self.pending, later);

@@ -66,6 +66,9 @@ impl Engine {
     ) -> Option<Arc<BindingSet>> {
         for matcher in &self.matchers {
             let mut bindings = matcher.interval_bindings(process, time, &self.calls);
+            if bindings.is_empty() {
+                continue;
+            }
             bindings.retain(|binding| binding.interval.contains(&time));
             if !bindings.is_empty() {
                 return BindingSet::new(bindings, Basis::Interval);

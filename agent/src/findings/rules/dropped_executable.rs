@@ -59,6 +59,10 @@ struct DownloadTable {
 }
 
 impl DownloadTable {
+    fn is_empty(&self) -> bool {
+        self.others.is_empty() && self.packages.is_empty()
+    }
+
     fn get(&self, key: &u64) -> Option<&Download> {
         self.others.get(key).or_else(|| self.packages.get(key))
     }
@@ -310,7 +314,9 @@ impl Rule for DroppedExecutableRule {
             {
                 return self.check_file(path);
             }
-            Operation::Read(path) if programs::is_copier(&actor.name) => {
+            Operation::Read(path)
+                if !self.downloads.is_empty() && programs::is_copier(&actor.name) =>
+            {
                 self.record_read(observed, actor, path);
                 return self
                     .check_file(path)

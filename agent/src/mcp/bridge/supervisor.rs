@@ -234,9 +234,10 @@ impl ServerSupervisor<'_> {
             .stdout(Stdio::piped())
             .process_group(0);
         #[expect(unsafe_code)]
-        // SAFETY: both calls are async-signal-safe.
+        // SAFETY: these calls are async-signal-safe.
         unsafe {
             server.pre_exec(|| {
+                crate::allocator::restore_huge_pages();
                 Ok(SigSet::empty()
                     .thread_set_mask()
                     .and_then(|()| crate::sandbox::process::end_with_parent())?)

@@ -227,7 +227,7 @@ fn by_name(path: &str) -> Option<Credential> {
                 "headless_shell",
             ],
         ),
-        _ if folder.contains("/.password-store") && name.ends_with(".gpg") => {
+        _ if name.ends_with(".gpg") && folder.contains("/.password-store") => {
             new("passwords", &["gpg"])
         }
         _ if name.ends_with(".kdbx") => new("passwords", &["keepassxc"]),

@@ -137,7 +137,7 @@ pub fn with_folders(path: &str) -> impl Iterator<Item = &str> {
 fn is_sensitive(path: &str) -> bool {
     credentials::may_hold_secrets(path)
         || MEMORY_NAMES.contains(&file_name(path))
-        || DISKS.iter().any(|disk| path.starts_with(disk))
+        || (path.starts_with("/dev/") && DISKS.iter().any(|disk| path.starts_with(disk)))
 }
 
 fn is_system(path: &str) -> bool {
@@ -149,8 +149,8 @@ fn is_system(path: &str) -> bool {
 
 /// Whether a path is `folder`, or lies beneath it.
 pub fn is_within(path: &str, folder: &str) -> bool {
-    path.strip_prefix(folder)
-        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    // This one byte rules out most folders, and saves comparing them.
+    matches!(path.as_bytes().get(folder.len()), None | Some(b'/')) && path.starts_with(folder)
 }
 
 /// Whether a path is in somebody else's package, where test keys and sample settings are common.

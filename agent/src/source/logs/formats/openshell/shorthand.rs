@@ -5,9 +5,8 @@ use crate::event::{Action, Inference, Net, Policy, Protocol, Severity, Status, T
 
 /// `CLASS[:ACTIVITY] [SEVERITY] detail`.
 pub fn parse(text: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLine> {
-    let parts = text
-        .split_once(" [")
-        .and_then(|(kind, rest)| Some((kind, rest.split_once(']')?)));
+    let parts =
+        split_at_text(text, " [").and_then(|(kind, rest)| Some((kind, rest.split_once(']')?)));
     let (kind, (severity, detail)) = parts
         .filter(|(kind, _)| !kind.contains(' '))
         .ok_or(ParsedLine::Broken("it is not a shorthand event"))?;
@@ -66,7 +65,7 @@ fn decision(detail: &str, is_http: bool) -> Option<(Policy, Option<Net>)> {
     let (target, groups) = if rest.starts_with('[') {
         ("", rest)
     } else {
-        rest.split_at(rest.find(" [").unwrap_or(rest.len()))
+        rest.split_at(split_at_text(rest, " [").map_or(rest.len(), |(target, _)| target.len()))
     };
     read_groups(groups, &mut policy);
     if is_http && let Some((_, note)) = groups.split_once("reason:").or(groups.split_once("[msg:"))
@@ -92,9 +91,10 @@ fn split_caller(text: &str, is_http: bool) -> Option<(&str, u32, &str)> {
     if is_http && !text.starts_with('/') {
         return None;
     }
-    let (program, pid, rest) = text.match_indices(") -> ").find_map(|(at, arrow)| {
+    let (program, pid, rest) = text.match_indices(')').find_map(|(at, _)| {
+        let rest = text[at..].strip_prefix(") -> ")?;
         let (program, pid) = text[..at].rsplit_once('(')?;
-        Some((program, pid.parse().ok()?, &text[at + arrow.len()..]))
+        Some((program, pid.parse().ok()?, rest))
     })?;
     let is_inside_a_group = !program.starts_with('/') && program.contains(" [");
     if is_inside_a_group {
@@ -105,7 +105,7 @@ fn split_caller(text: &str, is_http: bool) -> Option<(&str, u32, &str)> {
 
 /// Reads `[policy:P engine:E] [reason:…] [msg:…]`. Nothing after `reason:` counts as a key.
 fn read_groups(mut groups: &str, policy: &mut Policy) {
-    if let Some((before, rest)) = groups.split_once("reason:") {
+    if let Some((before, rest)) = split_at_text(groups, "reason:") {
         groups = before;
         let reason = match rest.split_once("] [msg:") {
             Some((reason, _)) => reason,
@@ -114,11 +114,22 @@ fn read_groups(mut groups: &str, policy: &mut Policy) {
         policy.reason = Some(reason.to_owned());
     }
     let value = |key: &str| {
-        let (_, rest) = groups.split_once(key)?;
-        Some(rest.split([' ', ']']).next()?.replace("\\u{20}", " "))
+        let (_, rest) = split_at_text(groups, key)?;
+        let word = rest.split([' ', ']']).next()?;
+        Some(if word.contains('\\') {
+            word.replace("\\u{20}", " ")
+        } else {
+            word.to_owned()
+        })
     };
     policy.rule = value("policy:").filter(|rule| rule != "-");
     policy.engine = value("engine:");
+}
+
+/// As `str::split_once`, which takes longer to prepare its search than these lines take to read.
+fn split_at_text<'a>(text: &'a str, separator: &str) -> Option<(&'a str, &'a str)> {
+    let mut starts = memchr::memchr_iter(*separator.as_bytes().first()?, text.as_bytes());
+    starts.find_map(|at| Some((text.get(..at)?, text.get(at..)?.strip_prefix(separator)?)))
 }
 
 fn url_destination(url: &str) -> Option<Net> {
