@@ -46,12 +46,6 @@ impl From<PatternSet> for WrittenPatterns {
 }
 
 impl PatternSet {
-    /// One set that matches what any of these do. They must have been validated.
-    pub fn union<'a>(sets: impl Iterator<Item = &'a PatternSet>) -> PatternSet {
-        let patterns = sets.flat_map(|set| set.patterns.clone()).collect();
-        WrittenPatterns::Many(patterns).into()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.patterns.is_empty()
     }
@@ -75,22 +69,20 @@ impl PatternSet {
             ));
         }
         for pattern in &self.patterns {
-            let regex = compile(pattern, COMPILED_BYTES_MAX)
-                .map_err(|reason| format!("'{pattern}' {reason}"))?;
+            let regex = compile(pattern).map_err(|reason| format!("'{pattern}' {reason}"))?;
             if regex.is_match(b"") {
                 return Err(format!(
                     "'{pattern}' matches the empty text; make it narrower"
                 ));
             }
         }
-        compile(&self.joined(), COMPILED_BYTES_MAX)
-            .map_err(|reason| format!("the whole list {reason}"))?;
+        compile(&self.joined()).map_err(|reason| format!("the whole list {reason}"))?;
         Ok(())
     }
 
     fn regex(&self) -> &Regex {
         self.compiled.get_or_init(|| {
-            compile(&self.joined(), usize::MAX).expect("a profile is validated before it is used")
+            compile(&self.joined()).expect("a profile is validated before it is used")
         })
     }
 
@@ -104,11 +96,11 @@ impl PatternSet {
     }
 }
 
-fn compile(pattern: &str, bytes_max: usize) -> Result<Regex, String> {
+fn compile(pattern: &str) -> Result<Regex, String> {
     // Unicode's classes are large, and slow to build.
     let built = RegexBuilder::new(pattern)
         .unicode(false)
-        .size_limit(bytes_max)
+        .size_limit(COMPILED_BYTES_MAX)
         .build();
     built.map_err(|error| {
         // The lines before the last only repeat the pattern.

@@ -4,14 +4,16 @@
 //! a byte with one bit for each field that differs, and then each difference as a zigzag varint.
 //! That takes a fifth of the space of a row in SQLite, and a tenth of the time.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use prost::encoding::{decode_varint, encode_varint};
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, Row, params};
 
 use super::rows::EventRow;
 
 /// Reading one event unpacks the events before it in its block, so a block must stay small.
 const EVENTS_MAX: i64 = 1024;
+
+const DAMAGED: &str = "a block of its events is damaged";
 
 type Fields = [i64; 7];
 
@@ -91,30 +93,45 @@ pub struct BlockReader {
     bytes: Vec<u8>,
     position: usize,
     last: Fields,
+    /// The `seq` of its first and of its last event, and how many are still to come.
+    first_seq: i64,
+    last_seq: i64,
+    remaining: i64,
 }
 
 impl BlockReader {
-    pub fn new(bytes: Vec<u8>) -> BlockReader {
-        BlockReader {
+    /// From all the columns of a row in `blocks`.
+    pub fn new(row: &Row) -> Result<BlockReader> {
+        let (last_seq, first_seq, remaining, bytes) = row.try_into()?;
+        Ok(BlockReader {
             bytes,
+            first_seq,
+            last_seq,
+            remaining,
             ..BlockReader::default()
-        }
+        })
     }
 
     /// `None` at the end of the block.
     pub fn next(&mut self) -> Result<Option<EventRow>> {
         let Some((mask, mut rest)) = self.bytes[self.position..].split_first() else {
+            ensure!(
+                self.remaining == 0 && self.last[0] == self.last_seq,
+                DAMAGED
+            );
             return Ok(None);
         };
         self.last = expected_after(self.last);
         for (index, field) in self.last.iter_mut().enumerate() {
             if mask & (1 << index) != 0 {
-                let delta = decode_varint(&mut rest).context("a block of events is damaged")?;
+                let delta = decode_varint(&mut rest).context(DAMAGED)?;
                 *field = field.wrapping_add((delta >> 1) as i64 ^ -((delta & 1) as i64));
             }
         }
         self.position = self.bytes.len() - rest.len();
         let [seq, time, shape, process, cause, path, to] = self.last;
+        ensure!((self.first_seq..=self.last_seq).contains(&seq), DAMAGED);
+        self.remaining = self.remaining.wrapping_sub(1);
         Ok(Some(EventRow {
             seq: seq as u64,
             time,
@@ -134,27 +151,65 @@ mod tests {
 
     use super::*;
 
+    fn packed(events: &[Fields]) -> BlockReader {
+        let mut writer = BlockWriter::default();
+        for &[seq, time, shape, process, cause, path, to] in events {
+            let seq = seq as u64;
+            writer.pack(&EventRow {
+                seq,
+                time,
+                shape,
+                process,
+                cause,
+                path,
+                to,
+                detail: None,
+            });
+        }
+        BlockReader {
+            bytes: writer.bytes,
+            first_seq: writer.first_seq,
+            last_seq: writer.last[0],
+            remaining: writer.count,
+            ..BlockReader::default()
+        }
+    }
+
+    fn unpacked(mut reader: BlockReader) -> Result<Vec<Fields>> {
+        let rows = std::iter::from_fn(|| reader.next().transpose());
+        rows.map(|row| Ok(fields_of(&row?))).collect()
+    }
+
+    fn events() -> impl Strategy<Value = Vec<Fields>> {
+        let fields = prop::array::uniform7(prop_oneof![0..3_i64, any::<i64>()]);
+        prop::collection::vec(fields, 1..20).prop_map(|mut events| {
+            events.sort();
+            events
+        })
+    }
+
     proptest! {
         #![proptest_config(crate::seeded(300))]
 
         #[test]
-        fn any_fields_come_back_as_they_went_in(
-            events in prop::collection::vec(prop::array::uniform7(prop_oneof![0..3_i64, any::<i64>()]), 0..20),
-        ) {
-            let mut writer = BlockWriter::default();
-            for &[seq, time, shape, process, cause, path, to] in &events {
-                writer.pack(&EventRow { seq: seq as u64, time, shape, process, cause, path, to, detail: None });
-            }
-            let mut reader = BlockReader::new(writer.bytes);
-            let unpacked = std::iter::from_fn(|| reader.next().unwrap());
-            prop_assert_eq!(Vec::from_iter(unpacked.map(|row| fields_of(&row))), events);
+        fn any_fields_come_back_as_they_went_in(events in events()) {
+            prop_assert_eq!(unpacked(packed(&events)).unwrap(), events);
         }
 
         #[test]
-        fn any_bytes_end_without_a_panic(bytes: Vec<u8>) {
-            let most = bytes.len();
-            let mut reader = BlockReader::new(bytes);
-            prop_assert!(std::iter::from_fn(|| reader.next().ok()?).count() <= most);
+        fn a_block_that_is_cut_is_refused(events in events(), at: prop::sample::Index) {
+            let mut reader = packed(&events);
+            reader.bytes.truncate(at.index(reader.bytes.len()));
+            prop_assert!(unpacked(reader).is_err());
+        }
+
+        #[test]
+        fn a_changed_byte_loses_no_event_in_silence(events in events(), at: prop::sample::Index, byte: u8) {
+            let mut reader = packed(&events);
+            *at.get_mut(&mut reader.bytes) = byte;
+            if let Ok(found) = unpacked(reader) {
+                prop_assert_eq!(found.len(), events.len());
+            }
         }
     }
 }

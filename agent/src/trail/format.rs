@@ -19,6 +19,8 @@ pub const APPLICATION_ID: i32 = 0x7361_6e64;
 /// An event is a row of small integers, since most differ only in their time and path. There is no
 /// SQL index on `events`: one would cost ten times the insert.
 ///
+/// The table `outlines` of version 2 was an index. It is no longer read or written.
+///
 /// A trail keeps the version that it was created with, even when it is resumed, because a reader of
 /// the earlier release may still be following it.
 const STEPS: &[M] = &[M::up(

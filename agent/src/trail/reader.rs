@@ -214,7 +214,9 @@ impl TrailReader {
 
     /// Visits every event as it was stored, without revisions. This takes constant memory.
     pub fn for_each_as_stored(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
-        self.for_each_row(u64::MAX, |reader, row| reader.decode(row).map(&mut visit))
+        self.for_each_row(self.last_seq()?, |reader, row| {
+            reader.decode(row).map(&mut visit)
+        })
     }
 
     /// Visits the rows up to `last`, from the first.

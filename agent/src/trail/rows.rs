@@ -11,6 +11,9 @@ use super::format;
 /// The columns that [`EventRow::read`] reads, in order.
 pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
+/// One detail can be large, so a read ends once it has this many bytes of them.
+const DETAIL_BYTES_PER_READ: usize = 1 << 20;
+
 /// One event as it is stored. An absent id is 0.
 #[derive(Default)]
 pub struct EventRow {
@@ -104,8 +107,8 @@ impl EventTables {
         Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
     }
 
-    /// The first `most` events in a range, in order. Call it in a transaction, or the writer could
-    /// commit between the reads of the two tables.
+    /// The first events in a range, in order, and at most `most`. Call it in a transaction, or the
+    /// writer could commit between the reads of the two tables.
     pub fn read(
         self,
         connection: &Connection,
@@ -117,24 +120,26 @@ impl EventTables {
         let mut from_events = connection.prepare_cached(&format!(
             "SELECT {COLUMNS} FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
         ))?;
-        let mut unpacked = from_events.query_and_then([first, last], EventRow::read)?;
-        if !self.has_blocks {
-            return unpacked.take(most).collect();
-        }
-        let mut from_blocks =
-            connection.prepare_cached("SELECT events FROM blocks WHERE seq >= ? ORDER BY seq")?;
+        let mut plain = from_events.query_and_then([first, last], EventRow::read)?;
+        let query = "SELECT seq, first_seq, count, events FROM blocks WHERE seq >= ? ORDER BY seq";
+        let mut from_blocks;
         let mut packed = PackedRows {
-            blocks: from_blocks.query([first])?,
+            blocks: None,
             block: BlockReader::default(),
             seqs,
         };
+        if self.has_blocks {
+            from_blocks = connection.prepare_cached(query)?;
+            packed.blocks = Some(from_blocks.query([first])?);
+        }
 
+        let mut detail_bytes = 0;
         let mut rows: Vec<EventRow> = Vec::new();
-        let (mut next_unpacked, mut next_packed) = (unpacked.next().transpose()?, packed.next()?);
-        while rows.len() < most {
+        let (mut next_plain, mut next_packed) = (plain.next().transpose()?, packed.next()?);
+        while rows.len() < most && detail_bytes < DETAIL_BYTES_PER_READ {
             let packed_seq = next_packed.as_ref().map_or(u64::MAX, |row| row.seq);
-            let row = if let Some(row) = next_unpacked.take_if(|row| row.seq < packed_seq) {
-                next_unpacked = unpacked.next().transpose()?;
+            let row = if let Some(row) = next_plain.take_if(|row| row.seq < packed_seq) {
+                next_plain = plain.next().transpose()?;
                 row
             } else if let Some(row) = next_packed {
                 next_packed = packed.next()?;
@@ -144,6 +149,7 @@ impl EventTables {
             };
             let is_in_order = rows.last().is_none_or(|before| before.seq < row.seq);
             ensure!(is_in_order, "its events are damaged, and out of order");
+            detail_bytes += row.detail.as_ref().map_or(0, String::len);
             rows.push(row);
         }
         Ok(rows)
@@ -152,7 +158,8 @@ impl EventTables {
 
 /// The events in a range, from one block after another.
 struct PackedRows<'a> {
-    blocks: Rows<'a>,
+    /// `None` for a trail that has no such table.
+    blocks: Option<Rows<'a>>,
     block: BlockReader,
     seqs: RangeInclusive<u64>,
 }
@@ -164,8 +171,10 @@ impl PackedRows<'_> {
                 if row.seq >= *self.seqs.start() {
                     return Ok((row.seq <= *self.seqs.end()).then_some(row));
                 }
-            } else if let Some(block) = self.blocks.next()? {
-                self.block = BlockReader::new(block.get(0)?);
+            } else if let Some(blocks) = &mut self.blocks
+                && let Some(block) = blocks.next()?
+            {
+                self.block = BlockReader::new(block)?;
             } else {
                 return Ok(None);
             }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, params};
 
@@ -276,10 +276,11 @@ impl TrailWriter {
     pub fn update_detail(&mut self, seq: u64, event: &Event) -> Result<()> {
         let detail = self.redactor.scope(event).to_text("", event.detail())?;
         self.with_connection(|_, connection| {
-            connection.execute(
+            let changed = connection.execute(
                 "UPDATE events SET detail = ? WHERE seq = ?",
                 params![detail, seq as i64],
             )?;
+            ensure!(changed == 1, "event {seq} has no detail to replace");
             Ok(())
         })
     }

@@ -18,6 +18,7 @@ pub fn write(scope: &MaskScope, path: &str, part: &impl Serialize) -> Option<Str
         rule: None,
         parents: Vec::with_capacity(8),
         is_in_key: false,
+        has_fragment: false,
     };
     checker.enter(path).ok()?;
     let mut json = Vec::with_capacity(512);
@@ -33,6 +34,7 @@ struct StringChecker<'a> {
     /// The length of the path and the rule of each object around this place.
     parents: Vec<(usize, Option<MaskRule>)>,
     is_in_key: bool,
+    has_fragment: bool,
 }
 
 impl StringChecker<'_> {
@@ -80,13 +82,19 @@ impl Formatter for StringChecker<'_> {
         Ok(())
     }
 
-    /// A string without escapes is one fragment.
+    fn begin_string<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.has_fragment = false;
+        out.write_all(b"\"")
+    }
+
     fn write_string_fragment<W: Write + ?Sized>(
         &mut self,
         out: &mut W,
         text: &str,
     ) -> io::Result<()> {
-        continue_if(self.is_clean(text))?;
+        // A secret could span two fragments.
+        let is_first = !std::mem::replace(&mut self.has_fragment, true);
+        continue_if((is_first || self.rule == Some(MaskRule::Exempt)) && self.is_clean(text))?;
         if self.is_in_key {
             self.enter(text)?;
         }

@@ -17,6 +17,7 @@ mod words;
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -41,7 +42,9 @@ fn in_text_about(text: &str, is_about_secret: bool) -> Vec<Range<usize>> {
         /// flags do, and every argument is searched once to be learned and once to be masked.
         static CLEAN: RefCell<BoundedCache<u64, ()>> = RefCell::new(BoundedCache::new(CLEAN_TEXTS_MAX));
     }
-    let hash = xxh3_64_with_seed(text.as_bytes(), is_about_secret.into());
+    // The seed is secret, so that no sandbox can make another's text pass for a clean one.
+    static SEED: LazyLock<u64> = LazyLock::new(|| ulid::Ulid::generate().random() as u64);
+    let hash = xxh3_64_with_seed(text.as_bytes(), *SEED ^ u64::from(is_about_secret));
     if CLEAN.with_borrow(|clean| clean.get(&hash).is_some()) {
         return Vec::new();
     }
