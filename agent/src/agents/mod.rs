@@ -17,7 +17,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Result, anyhow, bail, ensure};
 
 pub use self::labeler::Labeler;
-use self::patterns::PatternSet;
+use self::patterns::PatternPrefilter;
 use self::profile::WrappedCommand;
 pub use self::profile::{AgentProtocol, Profile, Transcript, TranscriptLocation};
 use crate::event::Tool;
@@ -40,7 +40,7 @@ const COMMAND_STARTS_MAX: usize = 8;
 pub struct Profiles {
     list: Arc<[Arc<Profile>]>,
     /// The settings and the markers of them all, so that one search rules out nearly every path.
-    watched_files: Arc<PatternSet>,
+    watched_files: Arc<PatternPrefilter>,
     moved_home: Option<Arc<MovedHome>>,
 }
 
@@ -75,7 +75,7 @@ impl Profiles {
         let files = list.iter().map(|profile| &profile.files);
         let watched = files.flat_map(|files| [&files.settings, &files.markers]);
         Profiles {
-            watched_files: Arc::new(PatternSet::union(watched)),
+            watched_files: Arc::new(PatternPrefilter::new(watched)),
             list,
             moved_home: None,
         }
@@ -134,7 +134,7 @@ impl Profiles {
 
     /// The profiles that may have a path among their settings or their markers.
     pub fn watching(&self, path: &str) -> &[Arc<Profile>] {
-        if self.watched_files.is_match(path) {
+        if self.watched_files.may_match(path) {
             &self.list
         } else {
             &[]

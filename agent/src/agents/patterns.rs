@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
 use serde::{Deserialize, Serialize};
 
 /// How large one list of patterns may be once it is compiled.
@@ -93,6 +93,37 @@ impl PatternSet {
             .map(|pattern| format!("(?:{pattern})"))
             .collect();
         groups.join("|")
+    }
+}
+
+/// Rules out, in one search, nearly every text that none of several lists matches.
+#[derive(Debug)]
+pub struct PatternPrefilter {
+    lists: Vec<String>,
+    /// `None` if the lists are too large to be searched together.
+    compiled: OnceLock<Option<RegexSet>>,
+}
+
+impl PatternPrefilter {
+    pub fn new<'a>(sets: impl Iterator<Item = &'a PatternSet>) -> PatternPrefilter {
+        let sets = sets.filter(|set| !set.is_empty());
+        PatternPrefilter {
+            lists: sets.map(PatternSet::joined).collect(),
+            compiled: OnceLock::new(),
+        }
+    }
+
+    pub fn may_match(&self, text: &str) -> bool {
+        let compile = || {
+            let mut builder = RegexSetBuilder::new(&self.lists);
+            builder
+                .unicode(false)
+                .size_limit(COMPILED_BYTES_MAX)
+                .build()
+                .ok()
+        };
+        let compiled = self.compiled.get_or_init(compile).as_ref();
+        compiled.is_none_or(|set| set.is_match(text.as_bytes()))
     }
 }
 

@@ -141,6 +141,24 @@ fn logins_and_settings_are_labeled_whoever_touches_them() {
     assert!(open(&mut labeler, "/opt/my.codex/auth.json", Access::Read, true).routine);
 }
 
+#[test]
+fn lists_that_could_not_be_one_pattern_still_match() {
+    let same_names = ["(?<a>.x)/config$".to_owned(), "(?<a>.x)/lock$".to_owned()];
+    let large = ["a", "b"].map(|start| format!("/config$|{start}[a-z]{{2000}}"));
+    for [settings, markers] in [same_names, large] {
+        let text = format!("name = 'x'\n[files]\nsettings = '{settings}'\nmarkers = '{markers}'");
+        let profile = Profile::parse(&text).unwrap();
+        let profiles = Profiles::default().extended(&[profile], &[]).unwrap();
+        let event = open(
+            &mut Labeler::new(profiles),
+            "/.x/config",
+            Access::Write,
+            false,
+        );
+        assert!(event.file.unwrap().agent_settings);
+    }
+}
+
 proptest::proptest! {
     #![proptest_config(crate::seeded(256))]
 
