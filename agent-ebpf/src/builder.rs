@@ -168,6 +168,7 @@ impl RecordBuilder {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn begin_record(slot: u32, sandbox: u32, kind: u32) -> u32 {
+    // A global function can take only integers, so the kind is set afterwards.
     if let Some(record) = RecordBuilder::begin(slot, task::header(sandbox, RecordKind::Syscall)) {
         record.header.kind = kind as u8;
     }

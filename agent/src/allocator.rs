@@ -23,7 +23,10 @@ mod linux {
     pub fn configure() {
         mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
         // The heap is sparse, so huge pages would make much of it resident for nothing.
-        if prctl::get_thp_disable() == Ok(false) && prctl::set_thp_disable(true).is_ok() {
+        // If a variable tells it to, mimalloc has disabled them already.
+        let is_our_doing = !mimalloc::option_is_enabled(mimalloc::sys::mi_option_allow_thp);
+        let were_enabled = is_our_doing || prctl::get_thp_disable() == Ok(false);
+        if were_enabled && prctl::set_thp_disable(true).is_ok() {
             HAS_DISABLED_HUGE_PAGES.store(true, Ordering::Relaxed);
         }
     }

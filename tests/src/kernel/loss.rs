@@ -18,8 +18,13 @@ fn every_probe_loads_with_room_to_spare(fixture: &Fixture) {
         .lines()
         .map(|line| line.parse().unwrap())
         .collect();
+    let types = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
+    let mut names = types.split(|byte| *byte == 0);
+    let allows_direct_loads = names.any(|name| name == b"bpf_rdonly_cast");
     let has_room = |it: &serde_json::Value| {
-        it["loaded"] == true && it["verified_instructions"].as_u64() < Some(500_000)
+        it["loaded"] == true
+            && it["direct_loads"] == allows_direct_loads
+            && it["verified_instructions"].as_u64() < Some(500_000)
     };
     assert!(
         output.status.success() && results.iter().all(has_room),

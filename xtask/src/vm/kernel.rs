@@ -7,6 +7,8 @@ use clap::ValueEnum;
 pub enum Kernel {
     #[value(name = "arm64-6.1")]
     Arm64Linux6_1,
+    #[value(name = "arm64-6.12")]
+    Arm64Linux6_12,
     #[value(name = "6.1")]
     Linux6_1,
     #[value(name = "6.12")]
@@ -16,7 +18,7 @@ pub enum Kernel {
 impl Kernel {
     pub fn architecture(self) -> Architecture {
         match self {
-            Kernel::Arm64Linux6_1 => Architecture::Arm64,
+            Kernel::Arm64Linux6_1 | Kernel::Arm64Linux6_12 => Architecture::Arm64,
             Kernel::Linux6_1 | Kernel::Linux6_12 => Architecture::Amd64,
         }
     }
@@ -25,6 +27,7 @@ impl Kernel {
     pub fn metapackage(self) -> &'static str {
         match self {
             Kernel::Arm64Linux6_1 => "linux-image-cloud-arm64",
+            Kernel::Arm64Linux6_12 => "linux-image-6.12-cloud-arm64",
             Kernel::Linux6_1 => "linux-image-cloud-amd64",
             Kernel::Linux6_12 => "linux-image-6.12-cloud-amd64",
         }

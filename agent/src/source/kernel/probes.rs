@@ -39,6 +39,8 @@ const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
 pub struct ProbeLoadResult {
     pub probe: &'static str,
     pub loaded: bool,
+    /// Whether it loads the kernel's memory directly, which is faster.
+    pub direct_loads: bool,
     /// How many instructions the verifier processed, if the kernel reports that.
     pub verified_instructions: Option<u32>,
     pub duration_ms: f64,
@@ -58,7 +60,6 @@ pub struct Probes {
     pub scope: ScopeMaps,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     pub load_results: Vec<ProbeLoadResult>,
-    has_direct_loads: bool,
 }
 
 impl Probes {
@@ -69,9 +70,10 @@ impl Probes {
         let probes = Probes::load_with(ring, true)?;
         // A kernel can have the function for direct loads and still refuse it, as it does when it
         // has no JIT compiler.
-        let was_refused = |result: &ProbeLoadResult| result.verifier_log.is_some();
-        if probes.has_direct_loads && probes.load_results.iter().any(was_refused) {
-            log::debug!("the kernel refused a probe with direct loads; trying without them");
+        let mut with_direct_loads = probes.load_results.iter().filter(|it| it.direct_loads);
+        if let Some(log) = with_direct_loads.find_map(|it| it.verifier_log.as_ref()) {
+            let reason = log.lines().rev().nth(1).unwrap_or_default();
+            log::debug!("the kernel refused direct loads ({reason}); trying without them");
             drop(probes);
             return Probes::load_with(ring, false);
         }
@@ -140,7 +142,10 @@ impl Probes {
                 (None, Some(program)) => load_and_attach(program, attach_point),
                 (None, None) => Err(anyhow!("the probe object lacks it")),
             };
-            load_result(name, attach_point, coverage, outcome, started.elapsed())
+            ProbeLoadResult {
+                direct_loads: direct_loads.is_some(),
+                ..load_result(name, attach_point, coverage, outcome, started.elapsed())
+            }
         });
         if let [
             ProbeLoadResult {
@@ -171,7 +176,6 @@ impl Probes {
             scope,
             logger,
             load_results: verdicts,
-            has_direct_loads: direct_loads.is_some(),
         })
     }
 
@@ -331,6 +335,7 @@ fn load_result(
     ProbeLoadResult {
         probe,
         loaded: outcome.is_ok(),
+        direct_loads: false,
         missing_coverage: error.map(|error| describe_failure(probe, attach_point, coverage, error)),
         verifier_log: verifier_log.filter(|log| !log.is_empty()),
         verified_instructions: outcome.ok().flatten(),
