@@ -11,6 +11,7 @@ tests! {
     without_btf,
     without_cgroup_v2,
     when_sudo_refuses ["setpriv"],
+    without_sudo ["setpriv"],
     with_one_probe_missing,
     doctor_passes_every_check_on_this_host,
 }
@@ -129,6 +130,42 @@ fn when_sudo_refuses(fixture: &Fixture) {
             .join(".local/state/sandtrail/trails/65534")
             .exists()
     );
+}
+
+fn without_sudo(fixture: &Fixture) {
+    let sandtrail = fixture.public_sandtrail();
+    let output_of = |arguments: &str| {
+        let output = fixture
+            .command(AS_NOBODY)
+            .args([
+                "sh",
+                "-c",
+                &format!("mkdir -p p; cd p; PATH=/absent {sandtrail} {arguments}"),
+            ])
+            .env_remove("SANDTRAIL_DATA_DIR")
+            .assert_success();
+        stdout(&output) + &stderr(&output)
+    };
+    let run = output_of("run --snapshot -- /bin/sh -c 'echo > made'");
+    for advice in [&run, &output_of("doctor")] {
+        assert!(
+            advice.contains("ask an administrator")
+                && !advice.contains("`sudo")
+                && !advice.contains("by sudo"),
+            "{advice}"
+        );
+    }
+    assert!(
+        run.contains("differs from its snapshot") && run.contains("sandtrail changes"),
+        "{run}"
+    );
+    for reader in ["changes", "undo --dry-run"] {
+        let text = output_of(reader);
+        assert!(
+            text.contains("made") && text.contains("changes elsewhere are not known"),
+            "{text}"
+        );
+    }
 }
 
 fn with_one_probe_missing(fixture: &Fixture) {

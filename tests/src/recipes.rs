@@ -112,6 +112,10 @@ fn a_ci_gate(fixture: &Fixture) {
         fixture.read("summary").contains("Nothing was found")
             && fixture.read("summary").contains("`persistence-write`")
     );
+    // A run that never starts must not publish the one before it.
+    fixture.shell(&["rm sandtrail-baseline.toml; : > summary"]);
+    step(1).assert_exit_code(125);
+    assert_eq!(fixture.read("summary"), "");
 }
 
 fn a_siem(fixture: &Fixture) {

@@ -17,6 +17,7 @@ use crate::event::Mode;
 use crate::trail::TrailReader;
 use crate::view::calls;
 use crate::view::changes::{ChangeList, change_rows, diff_lines, remark_on};
+use crate::view::completeness::ONLY_FOLDER_COMPARED;
 use crate::view::findings::read_coverage_problems;
 use crate::view::text::{count, escape};
 
@@ -53,8 +54,11 @@ impl ChangesArgs {
                 "`sandtrail run --snapshot` finds changes even so"
             };
             bail!(
-                "the files of {name} were not observed, since it was recorded without the probes; {advice}"
+                "{name} was recorded without the probes, so its files were not observed; {advice}"
             );
+        }
+        if reader.mode() == Some(Mode::Logs) {
+            log::warn!("{ONLY_FOLDER_COMPARED}");
         }
         let problems = read_coverage_problems(&mut reader)?;
         if !problems.is_empty() {

@@ -32,8 +32,11 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         .collect();
     let mut has_kernel = results.iter().all(|(_, missing)| missing.is_none());
     let has_daemon = !has_kernel && will_daemon_record(global);
-    let will_ask_sudo =
-        !has_kernel && !has_daemon && is_possible && !nix::unistd::geteuid().is_root();
+    let will_ask_sudo = !has_kernel
+        && !has_daemon
+        && is_possible
+        && !nix::unistd::geteuid().is_root()
+        && host::has_sudo();
     if has_kernel {
         let missing_parts = KernelSource::dry_run().unwrap_or_else(|error| {
             has_kernel = false;
@@ -102,7 +105,10 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
              if refused, it records logs and tool calls only.\n{} tries the probes too.",
             host::with_sudo("doctor")
         ),
-        _ => "`sandtrail run` will record logs and tool calls only.",
+        _ => {
+            "`sandtrail run` will record logs and tool calls only.\n\
+              With --snapshot, it can still show and undo the changes in its working folder."
+        }
     };
     let never = "Never seen: the contents of files and connections, \
                  and whatever runs on a kernel of its own (gVisor, a VM).";

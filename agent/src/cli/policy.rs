@@ -7,6 +7,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::GlobalArgs;
+use crate::event::Mode;
 use crate::event::Severity;
 use crate::policy::check::CheckResult;
 use crate::policy::display;
@@ -181,6 +182,12 @@ fn withhold_findings(
 ) -> Result<()> {
     let findings = TrailFindings::load(reader, global.policy()?)?;
     reader.cursor = 0;
+    if reader.mode() == Some(Mode::Logs) {
+        log::warn!(
+            "{} was recorded without the probes, so the draft has none of its files, and only the hosts that a log names",
+            reader.header.sandbox.name
+        );
+    }
     for problem in &findings.coverage_problems {
         log::warn!(
             "the draft may miss some of what {} needed: {problem}",

@@ -12,12 +12,14 @@ use super::GlobalArgs;
 use crate::changes::path::{self, FilePath};
 use crate::changes::snapshot::history::{PathDifference, SnapshotHistory};
 use crate::changes::snapshot::undo::UndoPlan;
+use crate::event::Mode;
 use crate::model::paths::resolve;
 use crate::sandbox::User;
 use crate::trail::TrailReader;
 use crate::trail::is_unreadable;
 use crate::view::calls;
 use crate::view::changes::undo::{lasting_effects, plan_lines, step_json};
+use crate::view::completeness::ONLY_FOLDER_COMPARED;
 use crate::view::summary::next_command;
 use crate::view::text::{count, escape};
 
@@ -83,6 +85,9 @@ impl UndoArgs {
             );
         }
         if !self.redo && self.paths.is_empty() {
+            if reader.mode() == Some(Mode::Logs) {
+                log::warn!("{ONLY_FOLDER_COMPARED}");
+            }
             for sentence in lasting_effects(&mut reader, &history.start, calls.as_ref())? {
                 log::warn!("{sentence}");
             }

@@ -133,5 +133,9 @@ fn doubts(answers: &[WhyResult], unreadable: usize) -> String {
     if problems.is_empty() {
         return String::new();
     }
-    format!("; {}, so it may have gone unseen", problems.join(" and "))
+    let mut doubts = format!("; {}, so it may have gone unseen", problems.join(" and "));
+    if how_many(|it| it.mode == Some(Mode::Logs)) > 0 {
+        doubts += ". Without the probes, `sandtrail changes` can show that a file changed, but not which call did it";
+    }
+    doubts
 }

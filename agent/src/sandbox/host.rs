@@ -61,8 +61,10 @@ pub fn requirements(cgroup_of: u32) -> Vec<HostRequirement> {
     let cgroup_fix = if is_root {
         let folder = cgroup.as_deref().unwrap_or(Path::new(""));
         format!("`mount -o remount,rw {}`", folder.display())
-    } else {
+    } else if has_sudo() {
         format!("{}, or {scope}", with_sudo("run …"))
+    } else {
+        scope.to_owned()
     };
     vec![
         need(
@@ -133,11 +135,20 @@ pub fn capability_fix() -> String {
             .into();
     }
     let program = std::env::current_exe().unwrap_or_else(|_| "sandtrail".into());
-    format!(
-        "{}, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`",
-        with_sudo("run …"),
+    let setcap = format!(
+        "setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}",
         program.display()
-    )
+    );
+    if has_sudo() {
+        format!("{}, or `sudo {setcap}`", with_sudo("run …"))
+    } else {
+        format!("ask an administrator to start sandtrail's daemon, or to run `{setcap}`")
+    }
+}
+
+pub fn has_sudo() -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or("/usr/bin".into());
+    std::env::split_paths(&folders).any(|folder| folder.join("sudo").is_file())
 }
 
 /// A command to suggest. It gives the full path if sandtrail is not on sudo's own PATH.

@@ -13,6 +13,10 @@ pub const COVERAGE_KINDS: [Kind; 4] = [
     Kind::ProcessLeave,
 ];
 
+/// What is true of the changes in a trail that has a snapshot but no events from the probes.
+pub const ONLY_FOLDER_COMPARED: &str =
+    "only the working folder was compared with its snapshot, so changes elsewhere are not known";
+
 /// Returns one escaped phrase for each reason, or none if the trail is complete.
 pub fn coverage_problems(landmarks: &[Entry], is_live: bool) -> Vec<String> {
     let events = || landmarks.iter().map(|entry| &entry.event);

@@ -4,7 +4,7 @@ mod call_lines;
 pub mod call_sources;
 pub mod calls;
 pub mod changes;
-mod completeness;
+pub mod completeness;
 mod contacts;
 mod describe;
 pub mod diff;

@@ -195,6 +195,10 @@ impl RunSummary {
                 .map(|line| format!("  {line}")),
         );
         lines.push(self.activity_line());
+        let has_compared = self.mode != Some(Mode::Kernel) && !self.effects.change_list.is_empty();
+        if has_compared {
+            lines.push("  the working folder differs from its snapshot:".into());
+        }
         lines.extend(self.effect_lines());
         if self.requests > 0 {
             lines.push(format!(
@@ -218,6 +222,8 @@ impl RunSummary {
         }
         let command = if trail_findings.has_at_least(Severity::Medium) {
             "findings"
+        } else if has_compared {
+            "changes"
         } else {
             suggested_command(self.calls)
         };

@@ -27,7 +27,11 @@ impl SandboxReport {
             "None of your files"
         };
         let files = count_or(list.total(), "file", nothing);
-        (format!("{at_least}{files}"), nonzero_counts(&list.counts()))
+        let mut detail = nonzero_counts(&list.counts());
+        if !self.is_observed() {
+            detail += "; changes outside the working folder were not observed";
+        }
+        (format!("{at_least}{files}"), detail)
     }
 
     fn connections_answer(&self) -> (String, String) {
