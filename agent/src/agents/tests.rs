@@ -146,9 +146,10 @@ fn lists_that_could_not_be_one_pattern_still_match() {
     let same_names = ["(?<a>.x)/config$".to_owned(), "(?<a>.x)/lock$".to_owned()];
     let large = ["a", "b"].map(|start| format!("/config$|{start}[a-z]{{2000}}"));
     for [settings, markers] in [same_names, large] {
-        let text = format!("name = 'x'\n[files]\nsettings = '{settings}'\nmarkers = '{markers}'");
-        let profile = Profile::parse(&text).unwrap();
-        let profiles = Profiles::default().extended(&[profile], &[]).unwrap();
+        let text = format!(
+            "name = 'x'\nprogram = '^x'\n[files]\nsettings = '{settings}'\nmarkers = '{markers}'"
+        );
+        let profiles = with_user_profile(&text).unwrap();
         let event = open(
             &mut Labeler::new(profiles),
             "/.x/config",

@@ -347,13 +347,16 @@ fn a_link_in_place_of_the_wal_is_refused() {
 fn a_schema_that_is_not_understood_is_an_error() {
     let endless = "DROP TABLE part; CREATE VIEW part AS
         WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id FROM n) SELECT id FROM n";
+    // Written into the schema, since this build of SQLite may lack the module.
+    let virtual_table = "DROP TABLE part; PRAGMA writable_schema = ON;
+        INSERT INTO sqlite_schema VALUES ('table', 'part', 'part', 0, 'CREATE VIRTUAL TABLE part USING fts5(id, data)')";
     let newer = "CREATE TABLE session_message (session_id, type, time_created);
         INSERT INTO session_message VALUES ('main', 'assistant', 1)";
     for change in [
         "DROP TABLE part",
         "ALTER TABLE part DROP COLUMN data",
         "ALTER TABLE part ADD COLUMN costly AS (zeroblob(1000000))",
-        "DROP TABLE part; CREATE VIRTUAL TABLE part USING fts5(id, data)",
+        virtual_table,
         endless,
         newer,
     ] {
