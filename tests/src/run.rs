@@ -19,6 +19,7 @@ tests! {
     an_interrupt_ends_the_script_that_called_it ["bash"],
         a_command_that_never_starts_leaves_no_trail,
     holds_none_of_the_commands_pipes,
+    only_the_collector_has_a_higher_priority,
     nests_its_cgroup_and_removes_it,
     returns_survivors_to_the_callers_cgroup,
     waits_for_descendants_when_asked,
@@ -36,6 +37,30 @@ fn leaves_the_setting_for_huge_pages_alone(fixture: &Fixture) {
         let recorded = stdout(&fixture.run_script(&[], script).assert_success());
         assert_eq!(recorded, alone);
     }
+}
+
+fn only_the_collector_has_a_higher_priority(fixture: &Fixture) {
+    // The second file is there only if the kernel can schedule by session.
+    let priorities = |pid: &str| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        let own = stat.rsplit(") ").next().unwrap().split(' ').nth(16);
+        let session = fs::read_to_string(format!("/proc/{pid}/autogroup")).unwrap_or_default();
+        [own, session.split_whitespace().nth(2)].map(|it| it.map(|it| it.parse::<i32>().unwrap()))
+    };
+    let ours = priorities("self");
+    let mut run = fixture
+        .run_script(&[], "echo $$ > pid; read line; true")
+        .stdin(Stdio::piped())
+        .spawn_piped();
+    fixture.wait_for_file("pid");
+    assert_eq!(priorities(fixture.read("pid").trim()), ours);
+    let [own, session] = priorities(&fixture.collector_pid().to_string());
+    assert!(
+        own < ours[0] && session.is_none_or(|nice| nice == -10),
+        "{own:?} {session:?}"
+    );
+    drop(run.stdin.take());
+    assert!(run.wait().unwrap().success());
 }
 
 fn passes_on_the_exit_status(fixture: &Fixture) {

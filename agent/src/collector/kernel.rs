@@ -82,8 +82,7 @@ impl KernelSource {
         }
         // Loading takes more memory than recording does.
         crate::allocator::trim();
-        // A busy sandbox must not starve its own recorder.
-        let _ = rustix::process::nice(-10);
+        raise_priority();
         Ok(KernelSource {
             probes,
             clock,
@@ -377,5 +376,16 @@ impl TracedSandbox {
         {
             event.source = Source::Sandtrail;
         }
+    }
+}
+
+/// A busy sandbox must not starve its own recorder. Without CAP_SYS_NICE, this does nothing.
+fn raise_priority() {
+    const NICE: i32 = -10;
+    let _ = rustix::process::nice(NICE);
+    // Many kernels first share the time between sessions, each of which has a priority of its own.
+    // That of a session which another program leads is not ours to change.
+    if rustix::process::getsid(None) == Ok(rustix::process::getpid()) {
+        let _ = std::fs::write("/proc/self/autogroup", NICE.to_string());
     }
 }

@@ -28,7 +28,7 @@ impl ScopeMaps {
         &mut self,
         _root: &Path,
         _containers: bool,
-        _outlines: &[Vec<&str>],
+        _globs: &[Vec<&str>],
     ) -> Result<()> {
         match *self {}
     }

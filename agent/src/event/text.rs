@@ -56,9 +56,7 @@ pub fn unescape(text: &str) -> Vec<u8> {
 
 /// A path's folder and its last component. This is done several times for each event, and `rsplit` is slow at it.
 pub fn split_path(path: &str) -> (&str, &str) {
-    path.bytes()
-        .rposition(|byte| byte == b'/')
-        .map_or(("", path), |at| (&path[..at], &path[at + 1..]))
+    memchr::memrchr(b'/', path.as_bytes()).map_or(("", path), |at| (&path[..at], &path[at + 1..]))
 }
 
 /// The last component of a path.
