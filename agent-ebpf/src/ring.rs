@@ -44,13 +44,15 @@ fn counters_of(sandbox: u32) -> Option<&'static mut SandboxCounters> {
 
 #[inline(always)]
 pub fn count_loss(sandbox: u32, loss: Loss) {
-    add_loss(sandbox, loss as u32);
+    add_loss(sandbox, loss as usize);
 }
 
+/// `loss` is a whole register. A narrower index would be widened twice, and Linux 6.1 does not see
+/// that the copy which is used is the one that was checked.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn add_loss(sandbox: u32, loss: u32) -> u32 {
-    if let Some(count) = counters_of(sandbox).and_then(|it| it.losses.get_mut(loss as usize)) {
+pub extern "C" fn add_loss(sandbox: u32, loss: usize) -> u32 {
+    if let Some(count) = counters_of(sandbox).and_then(|it| it.losses.get_mut(loss)) {
         add(count, 1);
     }
     if let Some(lost) = LOST.get_ptr_mut(0) {
