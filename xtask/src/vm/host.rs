@@ -83,7 +83,10 @@ pub fn run(shell: &Shell, scenarios: &[GuestScenario], package: &Path) -> Result
             folder.display()
         );
         let started = Instant::now();
-        let ended = boot(&qemu, scenario, &machine, &folder);
+        let ended = qemu::with_one_retry(&folder.join("console"), || {
+            shell.remove_path(folder.join("output"))?;
+            boot(&qemu, scenario, &machine, &folder)
+        });
         shell.remove_path(folder.join("job.tar"))?;
         let read = |file: &str| {
             String::from_utf8_lossy(&fs::read(folder.join(file)).unwrap_or_default()).into_owned()

@@ -87,7 +87,7 @@ fn passes(qemu: &Qemu, image: &Image) -> bool {
     let log = log_of(image);
     let started = Instant::now();
     println!("Linux {release}: running; its console is {}", log.display());
-    let ended = qemu.boot(image, &log);
+    let ended = qemu::with_one_retry(&log, || qemu.boot(image, &log));
     let console = String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).replace('\r', "");
     let outcome = ended.and_then(|()| verdict::passed(&console));
     let seconds = started.elapsed().as_secs();

@@ -1,7 +1,7 @@
 //! QEMU, in software emulation.
 
 use std::env;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -102,4 +102,16 @@ pub fn run_to_end(mut command: Command, log: File) -> Result<()> {
     guest.kill()?;
     guest.wait()?;
     bail!("the guest gave no verdict in time")
+}
+
+/// Boots once more if the guest died of a fault of the emulator. Linux patches its running code by
+/// way of a breakpoint, and now and then an emulated core still runs one that has been removed.
+pub fn with_one_retry(console: &Path, boot: impl Fn() -> Result<()>) -> Result<()> {
+    let ended = boot();
+    let text = fs::read(console).unwrap_or_default();
+    if !String::from_utf8_lossy(&text).contains("Oops: int3") {
+        return ended;
+    }
+    println!("QEMU ran a breakpoint that the kernel had removed; booting again");
+    boot()
 }
