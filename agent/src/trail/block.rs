@@ -2,7 +2,7 @@
 //!
 //! Most events are a time and a few ids, and differ little from the one before. A packed event is
 //! a byte with one bit for each field that differs, and then each difference as a zigzag varint.
-//! That takes a fifth of the space of a row in SQLite, and a tenth of the time.
+//! That takes about a quarter of the space of a row in SQLite, and needs no insert of its own.
 
 use anyhow::{Context, Result, ensure};
 use prost::encoding::{decode_varint, encode_varint};
