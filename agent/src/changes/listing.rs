@@ -65,6 +65,7 @@ pub enum Listed<'a> {
 impl Listing {
     pub fn new(root: FilePath, mut entries: Vec<ListingEntry>, is_complete: bool) -> Listing {
         entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        entries.shrink_to_fit();
         Listing {
             root,
             entries,
