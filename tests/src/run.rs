@@ -56,7 +56,7 @@ fn only_the_collector_has_a_higher_priority(fixture: &Fixture) {
     assert_eq!(priorities(fixture.read("pid").trim()), ours);
     let [own, session] = priorities(&fixture.collector_pid().to_string());
     assert!(
-        own < ours[0] && session.is_none_or(|nice| nice == -10),
+        own < ours[0] && session.is_none_or(|nice| nice == -15),
         "{own:?} {session:?}"
     );
     drop(run.stdin.take());

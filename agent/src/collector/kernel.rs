@@ -381,7 +381,7 @@ impl TracedSandbox {
 
 /// A busy sandbox must not starve its own recorder. Without CAP_SYS_NICE, this does nothing.
 fn raise_priority() {
-    const NICE: i32 = -10;
+    const NICE: i32 = -15;
     let _ = rustix::process::nice(NICE);
     // Many kernels first share the time between sessions, each of which has a priority of its own.
     // That of a session which another program leads is not ours to change.

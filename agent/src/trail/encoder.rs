@@ -63,6 +63,7 @@ impl RowEncoder {
         origin: i64,
         redactor: &Redactor,
     ) -> Result<()> {
+        self.prefetch_path_ids(events);
         let mut block = BlockWriter::default();
         let mut rows = Vec::new();
         for (event, seq) in events.iter().zip(first..) {
@@ -83,6 +84,20 @@ impl RowEncoder {
         }
         rows.chunks(1).try_for_each(|row| insert(connection, row))?;
         block.flush(connection)
+    }
+
+    /// The cache of paths is larger than the processor's. With no other work between the look-ups,
+    /// the processor fetches many entries at once, and has them at hand when they are needed.
+    fn prefetch_path_ids(&self, events: &[Event]) {
+        let files = events.iter().filter_map(|event| event.file.as_ref());
+        let keys = Vec::from_iter(files.map(|file| self.path_key(&file.path)));
+        for key in &keys {
+            std::hint::black_box(self.paths.get(key).copied());
+        }
+    }
+
+    fn path_key(&self, path: &str) -> u64 {
+        xxh3_64_with_seed(path.as_bytes(), self.seed)
     }
 
     fn row(
@@ -164,9 +179,9 @@ impl RowEncoder {
         scope: &MaskScope,
     ) -> Result<i64> {
         let path = scope.mask_call_secrets(path);
-        let hash = xxh3_64_with_seed(path.as_bytes(), self.seed);
+        let key = self.path_key(&path);
         let insert = "INSERT INTO paths VALUES (NULL, ?)";
-        intern(connection, &mut self.paths, insert, &hash, |_| {
+        intern(connection, &mut self.paths, insert, &key, |_| {
             Ok(scope.name(&path).into_owned())
         })
     }

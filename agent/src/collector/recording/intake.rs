@@ -13,7 +13,7 @@ const PENDING_LOG_EVENTS_MAX: usize = 4096;
 
 impl Recording {
     /// Accepts reports from taps, and events that the probes or sandtrail itself observed.
-    pub fn accept(&mut self, reports: Vec<IngestReport>, observed: Vec<Event>) {
+    pub fn accept(&mut self, reports: Vec<IngestReport>, mut observed: Vec<Event>) {
         for report in reports {
             match report {
                 IngestReport::Tap(server, process) => self.correlator.learn_tap(process, server),
@@ -42,10 +42,13 @@ impl Recording {
                 }
             }
         }
-        self.pending.reserve(observed.len());
-        for event in observed {
-            self.accept_observed(event);
+        // Events are large, so they are worked on where they lie and then moved together.
+        let mut notices = Vec::new();
+        for event in &mut observed {
+            self.accept_observed(event, &mut notices);
         }
+        self.pending.append(&mut observed);
+        self.pending.append(&mut notices);
     }
 
     /// Takes a batch from each log, if there is room. Returns whether there was any.
@@ -118,23 +121,21 @@ impl Recording {
         Some(event)
     }
 
-    fn accept_observed(&mut self, mut event: Event) {
-        self.labeler.label(&mut event);
+    /// Any gap or change of health that the event brings about is added to `notices`.
+    fn accept_observed(&mut self, event: &mut Event, notices: &mut Vec<Event>) {
+        self.labeler.label(event);
         if let Some(workspace) = &self.workspace {
-            links::add_alias(&mut event, &workspace.links);
+            links::add_alias(event, &workspace.links);
         }
-        self.writer.learn_secrets(&event);
-        self.correlator.learn(&event);
-        if let Some(mut gap) = self.logs.discover(&event) {
+        self.writer.learn_secrets(event);
+        self.correlator.learn(event);
+        if let Some(mut gap) = self.logs.discover(event) {
             self.track_verdicts_and_losses(&mut gap);
-            self.pending.push(gap);
+            notices.push(gap);
         }
-        self.track_verdicts_and_losses(&mut event);
-        let missing = MissingCoverage::from_event(&event);
-        let time = event.time;
-        self.pending.push(event);
+        self.track_verdicts_and_losses(event);
         // An event can show that part of the sandbox is out of the probes' sight, as a VM is.
-        if let Some(missing) = missing
+        if let Some(missing) = MissingCoverage::from_event(event)
             && !self
                 .coverage
                 .missing
@@ -142,8 +143,7 @@ impl Recording {
                 .any(|known| known.what == missing.what)
         {
             let reason = format!("not recording {}: {}", missing.what, missing.reason);
-            self.pending
-                .push(Event::health(time, "coverage", Some(reason)));
+            notices.push(Event::health(event.time, "coverage", Some(reason)));
             self.coverage.missing.push(missing);
         }
     }

@@ -120,7 +120,13 @@ impl Recording {
             self.pending.sort_by_cached_key(|event| event.time);
         }
         let due_count = self.pending.partition_point(|event| event.time <= until);
-        let later = self.pending.split_off(due_count);
+        if due_count == 0 && self.log_batches.is_empty() {
+            return Vec::new();
+        }
+        // The next batch is likely to be as large as this one, and the later events should not be
+        // moved again to make room for it.
+        let mut later = Vec::with_capacity(self.pending.len());
+        later.extend(self.pending.drain(due_count..));
         let mut due = std::mem::replace(&mut self.pending, later);
         if !self.log_batches.is_empty() {
             self.release_log_batches(until, &mut due);

@@ -266,6 +266,10 @@ fn is_env_file(name: &str) -> bool {
 }
 
 fn is_private_key(name: &str) -> bool {
-    let ends = [".key", ".p12", ".pfx", ".ppk", "key.pem"];
-    ends.iter().any(|end| name.ends_with(end)) && !name.contains("pub")
+    let has_key_ending = match name.as_bytes().last_chunk() {
+        Some(b".key" | b".p12" | b".pfx" | b".ppk") => true,
+        Some(b".pem") => name.ends_with("key.pem"),
+        _ => false,
+    };
+    has_key_ending && !name.contains("pub")
 }
