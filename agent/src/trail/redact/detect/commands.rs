@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::compile;
 use super::look::{ValueAppearance, is_placeholder};
 use super::names::{NameSensitivity, is_name_character, secrecy_of};
 use super::verdict::{ValueForm, judge};
+use super::{compile, secret_stores};
 use crate::event::text::file_name;
 
 /// What a program's one-letter flags take.
@@ -38,9 +38,11 @@ fn flags_of(program: &str) -> Option<ShortFlags> {
         "7z" | "7za" | "mariadb" | "mariadb-dump" | "mysql" | "mysqladmin" | "mysqldump"
         | "rar" | "unrar" => flags.joined_password = "p",
         // As in `docker login` and `helm registry login`.
-        "login" | "mongo" | "mongodump" | "mongorestore" | "mongosh" | "sshpass" | "twine" => {
-            flags.password = "p"
-        }
+        "login" | "mongo" | "mongodump" | "mongorestore" | "mongosh" | "sshpass" | "twine"
+        | "useradd" | "usermod" => flags.password = "p",
+        "ssh-keygen" => flags.password = "NP",
+        "enc" => flags.password = "k",
+        "rpcclient" | "smbclient" => flags.login = "U",
         "mosquitto_pub" | "mosquitto_sub" | "sqlcmd" | "unzip" | "zip" => flags.password = "P",
         "redis-cli" | "valkey-cli" => flags.password = "a",
         "ldapadd" | "ldapmodify" | "ldapsearch" => flags.password = "w",
@@ -76,6 +78,8 @@ pub fn in_arguments(argv: &[&str]) -> Vec<(usize, Range<usize>)> {
         is_setting |= matches!(*argument, "set" | "config" | "configure" | "setx");
     }
     found.extend(in_printf(argv));
+    found.extend(in_htpasswd(argv));
+    found.extend(secret_stores::in_arguments(argv));
     found
 }
 
@@ -96,6 +100,10 @@ fn after_name(name: &str, value: &str, is_setting: bool) -> Option<Range<usize>>
 /// `NAME=VALUE` as a whole argument, whose value can hold anything.
 fn after_equals_sign(argument: &str) -> Option<Range<usize>> {
     let (name, value) = argument.split_once('=')?;
+    // A flag can take an assignment, as in `-var=password=VALUE`.
+    if name.starts_with('-') && !value.starts_with('-') && secrecy_of(name).is_none() {
+        return Some(shifted(after_equals_sign(value)?, name.len() + 1));
+    }
     // Further pairs follow in a query or a connection string.
     let has_more_pairs = value.contains(['&', ';', ' ']) && value.contains('=');
     if has_more_pairs || !name.chars().all(is_name_character) {
@@ -162,6 +170,19 @@ fn in_printf(argv: &[&str]) -> Vec<(usize, Range<usize>)> {
     found
 }
 
+/// `htpasswd -b FILE USER PASSWORD`
+fn in_htpasswd(argv: &[&str]) -> Option<(usize, Range<usize>)> {
+    let start = argv.iter().position(|it| file_name(it) == "htpasswd")?;
+    let (value, before) = argv[start..].split_last()?;
+    let is_batch = before
+        .iter()
+        .any(|it| it.starts_with('-') && it.contains('b'));
+    if !is_batch {
+        return None;
+    }
+    Some((argv.len() - 1, password(value)?))
+}
+
 /// Whether a command takes a password on its standard input.
 pub fn reads_a_password(argv: &[&str]) -> bool {
     let is_input_flag = |argument: &str| {
@@ -172,6 +193,7 @@ pub fn reads_a_password(argv: &[&str]) -> bool {
     match argv {
         ["sudo", "-S", ..] => true,
         ["sudo", program, ..] | [program, ..] if INPUT_PROGRAMS.contains(program) => true,
+        _ if secret_stores::stores_a_secret(argv) => true,
         _ => argv.iter().any(|argument| is_input_flag(argument)),
     }
 }
@@ -225,6 +247,6 @@ fn random(value: &str) -> Option<Range<usize>> {
     (is_one_word && ValueAppearance::of(value) == ValueAppearance::Random).then_some(0..value.len())
 }
 
-fn shifted(range: Range<usize>, offset: usize) -> Range<usize> {
+pub(super) fn shifted(range: Range<usize>, offset: usize) -> Range<usize> {
     range.start + offset..range.end + offset
 }

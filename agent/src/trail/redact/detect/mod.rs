@@ -11,6 +11,7 @@ mod look;
 mod names;
 mod nearby;
 mod patterns;
+mod secret_stores;
 mod tokens;
 mod verdict;
 mod words;
