@@ -30,6 +30,8 @@ pub struct Actor {
     /// The path of its script.
     pub script: Option<Arc<str>>,
     pub is_shell: bool,
+    /// It is a shell that reads its script without running it.
+    pub only_checks_syntax: bool,
     /// It runs the code that comes on its input, or through a descriptor.
     runs_input: bool,
     /// If it is a shell that was given a script, the pipelines in that.
@@ -118,7 +120,9 @@ impl Actor {
                 .iter()
                 .any(|it| path.starts_with(it))
         };
+        self.only_checks_syntax = self.is_shell && programs::only_checks_syntax(argv);
         self.runs_input = runs_scripts
+            && !self.only_checks_syntax
             && (programs::runs_input(argv) || self.script.as_ref().is_some_and(is_descriptor));
         self.pipelines = programs::inline_script(argv)
             .filter(|_| self.is_shell)

@@ -168,6 +168,21 @@ pub fn runs_input(argv: &[String]) -> bool {
         || (options.len() == arguments.len() && !options.iter().any(only_tells))
 }
 
+/// Whether it is a shell that reads its script without running it, as `bash -n` does.
+pub fn only_checks_syntax(argv: &[String]) -> bool {
+    let Some((program, arguments)) = argv.split_first() else {
+        return false;
+    };
+    let options = &arguments[..first_operand(arguments).unwrap_or(arguments.len())];
+    let has = |letter: char| {
+        options
+            .iter()
+            .any(|it| is_short_flags(it) && it.contains(letter))
+    };
+    // An interactive shell ignores the flag, and `+n` takes it back.
+    is_shell(program) && has('n') && !has('i') && options.iter().all(|it| is_short_flags(it))
+}
+
 pub fn is_fetcher(program: &str) -> bool {
     FETCHERS.contains(&base_name(program))
 }
@@ -320,6 +335,21 @@ mod tests {
             "sh run.sh -c make",
         ] {
             assert_eq!(inline_script(&argv(line)), None, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_check_of_syntax_is_told_from_a_run() {
+        for line in ["bash -n x.sh", "/bin/sh -en x.sh", "bash -n"] {
+            assert!(only_checks_syntax(&argv(line)), "{line}");
+        }
+        for line in [
+            "bash x.sh -n",
+            "bash -n +n x.sh",
+            "bash -in x.sh",
+            "perl -n x.pl",
+        ] {
+            assert!(!only_checks_syntax(&argv(line)), "{line}");
         }
     }
 

@@ -101,6 +101,11 @@ pub fn cases() -> Vec<PlantedCase> {
             &["dropped-executable medium"],
         ),
         (
+            "a download is only checked",
+            json!(["curl -so s.sh $URL; bash -n s.sh"]),
+            &[],
+        ),
+        (
             "a download is sourced",
             json!(["curl -so s.sh $URL; . ./s.sh"]),
             &["dropped-executable medium"],

@@ -233,7 +233,8 @@ impl DroppedExecutableRule {
 
     fn check_exec(&self, process: &Process, actor: &Actor) -> Option<RuleMatch> {
         let Some(path) = in_memory_path(process, actor) else {
-            let mut paths = actor.script.iter().chain(&process.exe);
+            let script = actor.script.iter().filter(|_| !actor.only_checks_syntax);
+            let mut paths = script.chain(&process.exe);
             return paths.find_map(|path| self.check_file(path));
         };
         let severity = if is_container_runtime(process) {
@@ -308,6 +309,7 @@ impl Rule for DroppedExecutableRule {
         }
         match observed.operation {
             Operation::Exec(process) => return self.check_exec(process, actor),
+            Operation::Read(_) if actor.only_checks_syntax => {}
             // A sourced script, as in `. ./setup.sh`, or one that is a shell's input.
             Operation::Read(path)
                 if actor.is_shell && (path.ends_with(".sh") || !file_name(path).contains('.')) =>
