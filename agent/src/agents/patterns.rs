@@ -143,3 +143,16 @@ fn compile(pattern: &str) -> Result<Regex, String> {
         )
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_that_are_too_large_together_rule_nothing_out() {
+        let set = PatternSet::from(WrittenPatterns::One("a[a-z]{2000}".into()));
+        set.validate().unwrap();
+        assert!(!PatternPrefilter::new([&set].into_iter()).may_match("b"));
+        assert!(PatternPrefilter::new([&set; 16].into_iter()).may_match("b"));
+    }
+}

@@ -11,6 +11,7 @@ tests! {
     every_call_that_changes_a_file,
     #[cfg(target_arch = "x86_64")]
     legacy_x86_calls_are_recorded,
+    a_folder_is_known_as_one_through_its_descriptor,
     refused_changes_have_their_errno,
 }
 
@@ -98,6 +99,22 @@ fn opens_record_their_access_and_result(fixture: &Fixture) {
         trail.work_dir_events().last().unwrap()["process"]["uid"],
         4242
     );
+}
+
+fn a_folder_is_known_as_one_through_its_descriptor(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        sys!(SYS_mkdirat, CWD, "d", 0o750);
+        for descriptor in [open("d", O_RDONLY), open("a", O_WRONLY | O_CREAT)] {
+            sys!(SYS_fchmod, descriptor, 0o700);
+            sys!(SYS_fchown, descriptor, 1, -1);
+        }
+        // The collector cannot look it up afterwards.
+        sys!(SYS_unlinkat, CWD, "d", AT_REMOVEDIR);
+    });
+    let mut events = trail.work_dir_events();
+    events.retain(|event| event["type"] == "file.chmod" || event["type"] == "file.chown");
+    let are_folders = Vec::from_iter(events.iter().map(|event| event["file"]["folder"] == true));
+    assert_eq!(are_folders, [true, true, false, false]);
 }
 
 fn every_call_that_changes_a_file(fixture: &Fixture) {
