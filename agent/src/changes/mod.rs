@@ -20,6 +20,7 @@ pub mod snapshot;
 pub mod state;
 #[cfg(test)]
 mod tests;
+mod tracked_file;
 
 pub use self::facts::WorkspaceFacts;
 pub use self::net::{ChangeCollector, ChangeKind, FileChange, events_of_files};

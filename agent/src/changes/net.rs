@@ -8,8 +8,9 @@ use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::facts::WorkspaceFacts;
-use super::file_table::{ChangeStamp, FileTable, TrackedVersion, Transition};
+use super::file_table::FileTable;
 use super::path::{self, FilePath};
+use super::tracked_file::{ChangeStamp, TrackedVersion, Transition};
 use crate::event::{Cause, Certainty, Entry, FileEnd};
 use crate::trail::TrailReader;
 

@@ -3,8 +3,8 @@
 use super::FoundLoss;
 use super::objects::RepositoryEnd;
 use super::repository::{self, STASH};
-use crate::changes::file_table::ChangeStamp;
 use crate::changes::git_index::blob_id;
+use crate::changes::tracked_file::ChangeStamp;
 use crate::changes::{ChangeKind, FileChange, path};
 use crate::event::{Destruction, LostWork};
 use crate::model::Operation;

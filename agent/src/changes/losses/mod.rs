@@ -17,11 +17,11 @@ use foldhash::HashMap;
 
 use self::repository::Repository;
 use super::conclusion::TouchedPaths;
-use super::file_table::ChangeStamp;
 use super::git_index::blob_id;
 use super::listing::{Listing, ListingEntry};
 use super::path::{self, FilePath};
 use super::root_folder::RootFolder;
+use super::tracked_file::ChangeStamp;
 use crate::event::{Destruction, FileKind, Loss, LostWork};
 use crate::model::paths::folders;
 use crate::trail::TrailReader;

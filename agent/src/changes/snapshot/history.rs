@@ -16,10 +16,11 @@ use super::recorder::SnapshotRecorder;
 use super::store::{SnapshotFiles, SnapshotStore};
 use super::{SnapshotLimits, start};
 use crate::changes::conclusion::TouchedPaths;
-use crate::changes::file_table::{FileTable, TrackedVersion, Transition};
+use crate::changes::file_table::FileTable;
 use crate::changes::listing::{Listing, ListingRules};
 use crate::changes::path::{self, FilePath};
 use crate::changes::state::{FileState, are_alike};
+use crate::changes::tracked_file::{TrackedVersion, Transition};
 use crate::event::{Entry, FileKind, Kind, Time};
 use crate::trail::TrailReader;
 

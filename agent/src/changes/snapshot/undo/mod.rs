@@ -1,11 +1,13 @@
 //! Puts files back as a snapshot has them.
 //!
-//! [`plan`] compares each path with what the run left there, and [`apply`] carries a plan out. It
-//! first keeps all that it will replace, and notes that in the snapshot's [`log`]. Each path then
-//! changes in one step, so an undo that is interrupted loses nothing, and can be run again.
+//! The [`planner`] compares each path with what the run left there, and [`apply`] carries its
+//! [`plan`] out. It first keeps all that it will replace, and notes that in the snapshot's [`log`].
+//! Each path then changes in one step, so an undo that is interrupted loses nothing, and can be run
+//! again.
 
 mod apply;
 mod log;
 mod plan;
+mod planner;
 
 pub use self::plan::{UndoAction, UndoPlan, UndoStep};
