@@ -12,7 +12,7 @@ use super::scope::MaskScope;
 
 /// `None` if the part of an event at `path` has to go through [`MaskScope::to_json`].
 pub fn write(scope: &MaskScope, path: &str, part: &impl Serialize) -> Option<String> {
-    let mut checker = StringChecker {
+    let mut checker = SecretChecker {
         scope,
         path: String::with_capacity(64),
         rule: None,
@@ -27,7 +27,7 @@ pub fn write(scope: &MaskScope, path: &str, part: &impl Serialize) -> Option<Str
     String::from_utf8(json).ok()
 }
 
-struct StringChecker<'a> {
+struct SecretChecker<'a> {
     scope: &'a MaskScope<'a>,
     path: String,
     rule: Option<MaskRule>,
@@ -37,7 +37,7 @@ struct StringChecker<'a> {
     has_fragment: bool,
 }
 
-impl StringChecker<'_> {
+impl SecretChecker<'_> {
     fn enter(&mut self, key: &str) -> io::Result<()> {
         self.path.push_str(key);
         self.rule = self.rule.or_else(|| fields::rule_for(&self.path));
@@ -55,7 +55,7 @@ impl StringChecker<'_> {
     }
 }
 
-impl Formatter for StringChecker<'_> {
+impl Formatter for SecretChecker<'_> {
     fn begin_object_key<W: Write + ?Sized>(
         &mut self,
         out: &mut W,
