@@ -26,7 +26,8 @@ mod linux {
         // If a variable tells it to, mimalloc has disabled them already.
         let is_our_doing = !mimalloc::option_is_enabled(mimalloc::sys::mi_option_allow_thp);
         let were_enabled = is_our_doing || prctl::get_thp_disable() == Ok(false);
-        // While it expects huge pages, it gives memory back only in whole pieces of 2 MiB.
+        // As long as mimalloc expects huge pages, it gives memory back only in pieces of 2 MiB.
+        // This must follow the reading of the same option above.
         mimalloc::option_set(mimalloc::sys::mi_option_allow_thp, 0);
         if were_enabled && prctl::set_thp_disable(true).is_ok() {
             HAS_DISABLED_HUGE_PAGES.store(true, Ordering::Relaxed);

@@ -174,13 +174,13 @@ pub fn only_checks_syntax(argv: &[String]) -> bool {
         return false;
     };
     let options = &arguments[..first_operand(arguments).unwrap_or(arguments.len())];
-    let has = |letter: char| {
-        options
-            .iter()
-            .any(|it| is_short_flags(it) && it.contains(letter))
+    // Any other option may take the flag back, as `+n` and `-i` do, or be a word, as `-norc` is.
+    let is_harmless = |word: &String| {
+        is_short_flags(word) && word[1..].chars().all(|letter| "enuvx".contains(letter))
     };
-    // An interactive shell ignores the flag, and `+n` takes it back.
-    is_shell(program) && has('n') && !has('i') && options.iter().all(|it| is_short_flags(it))
+    is_shell(program)
+        && options.iter().all(is_harmless)
+        && options.iter().any(|word| word.contains('n'))
 }
 
 pub fn is_fetcher(program: &str) -> bool {
@@ -347,6 +347,8 @@ mod tests {
             "bash x.sh -n",
             "bash -n +n x.sh",
             "bash -in x.sh",
+            "bash -norc x.sh",
+            "zsh -onounset x.sh",
             "perl -n x.pl",
         ] {
             assert!(!only_checks_syntax(&argv(line)), "{line}");

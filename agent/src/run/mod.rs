@@ -129,6 +129,7 @@ pub fn run(
     })?;
     inherited.close();
     let started = Instant::now();
+    // Listing the folder took more memory than keeping the listing does.
     crate::allocator::trim();
     let readers = outputs.start(&trail, client.health_reporter());
     if child.is_ok() {

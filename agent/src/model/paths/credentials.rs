@@ -266,6 +266,7 @@ fn is_env_file(name: &str) -> bool {
 }
 
 fn is_private_key(name: &str) -> bool {
+    // This runs for every open, and one comparison of four bytes is cheaper than one for each ending.
     let has_key_ending = match name.as_bytes().last_chunk() {
         Some(b".key" | b".p12" | b".pfx" | b".ppk") => true,
         Some(b".pem") => name.ends_with("key.pem"),

@@ -27,8 +27,6 @@ static OPERATOR: LazyLock<Regex> = LazyLock::new(|| {
         r"\[[0-9]*\] *= *",
         // In a list of names and values.
         r#"[ \t\r\n,]+\\*["']?[Vv]alue\\*["']? *[:=] *"#,
-        // A variable of Terraform, whose other arguments can come first.
-        r"[ \t]*\{[^{}]*?default *= *",
         r"[ \t]*(?:===?|!==?|:=|=>|\?=|:-|<-|=|:)[ \t]*",
     ];
     let loose = r"\)?[ \t]*(?:,|\(|\|\||\?\?)[ \t]*|[ \t]+(?:is[ \t]+)?";

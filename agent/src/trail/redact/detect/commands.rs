@@ -18,6 +18,8 @@ struct ShortFlags {
     password: &'static str,
     /// A password, but only if it is joined to the flag.
     joined_password: &'static str,
+    /// A password, but only as the next argument.
+    separate_password: &'static str,
     /// `USER:PASSWORD`
     login: &'static str,
     /// `NAME=VALUE`
@@ -41,7 +43,7 @@ fn flags_of(program: &str) -> Option<ShortFlags> {
         "login" | "mongo" | "mongodump" | "mongorestore" | "mongosh" | "sshpass" | "twine"
         | "useradd" | "usermod" => flags.password = "p",
         "ssh-keygen" => flags.password = "NP",
-        "enc" => flags.password = "k",
+        "openssl" => flags.separate_password = "k",
         "rpcclient" | "smbclient" => flags.login = "U",
         "mosquitto_pub" | "mosquitto_sub" | "sqlcmd" | "unzip" | "zip" => flags.password = "P",
         "redis-cli" | "valkey-cli" => flags.password = "a",
@@ -122,7 +124,7 @@ fn after_short_flag(flag: &str, value: &str, flags: ShortFlags) -> Option<Range<
     let is_cluster = letters.len() <= 5 && letters.bytes().all(|it| it.is_ascii_alphabetic());
     let letter = letters.chars().last().filter(|_| is_cluster);
     let is_one_of = |known: &str| letter.is_some_and(|letter| known.contains(letter));
-    if is_one_of(flags.password) {
+    if is_one_of(flags.password) || (is_one_of(flags.separate_password) && letters.len() == 1) {
         password(value)
     } else if is_one_of(flags.login) || (LOGIN_FLAGS.contains(&flag) && !flags.login.is_empty()) {
         after_user(value, password)
@@ -170,17 +172,25 @@ fn in_printf(argv: &[&str]) -> Vec<(usize, Range<usize>)> {
     found
 }
 
-/// `htpasswd -b FILE USER PASSWORD`
+/// `htpasswd -b FILE USER PASSWORD`, which has no file after `-n`.
 fn in_htpasswd(argv: &[&str]) -> Option<(usize, Range<usize>)> {
-    let start = argv.iter().position(|it| file_name(it) == "htpasswd")?;
-    let (value, before) = argv[start..].split_last()?;
-    let is_batch = before
-        .iter()
-        .any(|it| it.starts_with('-') && it.contains('b'));
-    if !is_batch {
+    let is_start = |pair: &[&str]| file_name(pair[0]) == "htpasswd" && pair[1].starts_with('-');
+    let start = argv.windows(2).position(is_start)?;
+    let mut letters = String::new();
+    let mut position = start + 1;
+    while let Some(flags) = argv.get(position)?.strip_prefix('-') {
+        if !flags.bytes().all(|it| it.is_ascii_alphanumeric()) {
+            return None;
+        }
+        letters.push_str(flags);
+        // These two take a number.
+        position += if flags.ends_with(['C', 'r']) { 2 } else { 1 };
+    }
+    if !letters.contains('b') {
         return None;
     }
-    Some((argv.len() - 1, password(value)?))
+    position += if letters.contains('n') { 1 } else { 2 };
+    Some((position, password(argv.get(position)?)?))
 }
 
 /// Whether a command takes a password on its standard input.

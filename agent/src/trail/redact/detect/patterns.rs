@@ -1,4 +1,5 @@
-//! Secrets that have a fixed place in some format: a PEM block, a URL, a cookie, SQL or `.netrc`.
+//! Secrets that have a fixed place in some format: a PEM block, a URL, a cookie, SQL, Terraform or
+//! `.netrc`.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -62,6 +63,11 @@ const PLACES: &[PlacePattern] = &[
     }),
     (
         r"(?i-u:identified(?: with [a-z0-9_]+)? by|(?:with|encrypted|login) password) +\\*'([^'\n]+)'",
+        is_given,
+    ),
+    // The default of one of Terraform's variables.
+    (
+        r#"variable +\\*"[A-Za-z0-9_-]*(?:password|secret|token|(?:access|api|secret)_key)\\*" *\{(?:[^{}]*?[ \t\n])?default *= *\\*"([^"\\\n]+)"#,
         is_given,
     ),
     (
