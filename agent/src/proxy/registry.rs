@@ -38,6 +38,7 @@ pub struct HookRegistry {
     /// Each hook's latest connection to a collector in another process.
     streams: Mutex<HashMap<Option<String>, UnixStream>>,
     has_had_daemon: AtomicBool,
+    is_finished: AtomicBool,
     embedded: Mutex<Vec<EmbeddedCollector>>,
 }
 
@@ -64,6 +65,7 @@ impl HookRegistry {
             hooks: Mutex::default(),
             streams: Mutex::default(),
             has_had_daemon: false.into(),
+            is_finished: false.into(),
             embedded: Mutex::default(),
         })
     }
@@ -99,12 +101,15 @@ impl HookRegistry {
     /// Passes on what is queued, and seals the trails that it keeps itself.
     pub fn finish(&self) {
         let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
+        let mut has_timed_out = false;
         for hook in &hooks {
+            let started = Instant::now();
             hook.flush(FLUSH_TIMEOUT);
+            has_timed_out |= started.elapsed() >= FLUSH_TIMEOUT;
         }
+        self.is_finished.store(true, Ordering::Relaxed);
         let streams = std::mem::take(&mut *lock(&self.streams));
         let deadline = Instant::now() + FLUSH_TIMEOUT;
-        let mut has_timed_out = false;
         for stream in streams.values() {
             if let Err(error) = socket::close_and_wait(stream, deadline) {
                 has_timed_out |= error.kind() == ErrorKind::WouldBlock;
@@ -148,6 +153,10 @@ impl HookRegistry {
     }
 
     fn connect(&self, name: Option<&str>) -> Option<UnixStream> {
+        // A hook that is still behind reconnects, and would begin a trail that nobody seals.
+        if self.is_finished.load(Ordering::Relaxed) {
+            return None;
+        }
         let found = self.find(name);
         let daemon = DaemonPaths::for_client(self.data_folder.as_deref()).ingest;
         // A daemon that was there earlier is restarting, and will be told what it has missed.
@@ -184,4 +193,19 @@ impl HookRegistry {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_trail_is_begun_after_the_end() {
+        let folder = tempfile::tempdir().unwrap();
+        let data = Some(folder.path().to_owned());
+        let registry = HookRegistry::new(None, Capture::Nothing, data, Default::default());
+        registry.finish();
+        assert!(registry.connect(None).is_none());
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::LazyLock;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 const MEMBERS_MAX: usize = 8192;
@@ -95,12 +95,10 @@ impl<'a> LazyObject<'a> {
         let Some(json) = self.raw(key) else {
             return (Vec::new(), 0);
         };
-        if json.len() <= VALUES_MAX
-            && let Ok(objects) = serde_json::from_str(json)
-        {
+        if let Ok(ObjectList(objects)) = serde_json::from_str(json) {
             return (objects, 0);
         }
-        // The array is long, or some of its items are not objects.
+        // The array is long, or some of its items are not objects. This takes a second pass.
         let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
         let skipped = items.len().saturating_sub(MEMBERS_MAX);
         let objects = items[skipped..]
@@ -172,6 +170,37 @@ impl<'de: 'a, 'a> Deserialize<'de> for LazyObject<'a> {
     }
 }
 
+/// An array of nothing but objects, and of at most [`MEMBERS_MAX`].
+struct ObjectList<'a>(Vec<LazyObject<'a>>);
+
+impl<'de: 'a, 'a> Deserialize<'de> for ObjectList<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<ObjectList<'a>, D::Error> {
+        struct ListVisitor;
+        impl<'de> Visitor<'de> for ListVisitor {
+            type Value = ObjectList<'de>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("an array of objects")
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(
+                self,
+                mut items: A,
+            ) -> Result<ObjectList<'de>, A::Error> {
+                let mut objects = Vec::new();
+                while let Some(object) = items.next_element()? {
+                    if objects.len() >= MEMBERS_MAX {
+                        return Err(serde::de::Error::custom("too many items"));
+                    }
+                    objects.push(object);
+                }
+                Ok(ObjectList(objects))
+            }
+        }
+        deserializer.deserialize_seq(ListVisitor)
+    }
+}
+
 /// Replaces what Python and JavaScript write but JSON forbids: `NaN`, `Infinity` and unpaired
 /// surrogates.
 pub fn to_standard_json(line: Cow<str>) -> Cow<str> {
@@ -202,4 +231,28 @@ pub fn to_standard_json(line: Cow<str>) -> Cow<str> {
         other => other.to_owned(),
     };
     Cow::Owned(pattern.replace_all(&line, replace).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_array_gives_its_last_objects_whatever_else_it_holds() {
+        let cases = [
+            (3, "", 3, 0),
+            (3, "7,", 3, 0),
+            (MEMBERS_MAX, "", MEMBERS_MAX, 0),
+            (MEMBERS_MAX + 2, "", MEMBERS_MAX, 2),
+        ];
+        for (count, other, expected, expected_skipped) in cases {
+            let items = Vec::from_iter((1..=count).map(|n| format!(r#"{{"n":{n}}}"#)));
+            let json = format!(r#"{{"list":[{other}{}]}}"#, items.join(","));
+            let (objects, skipped) = LazyObject::parse(&json)
+                .unwrap()
+                .objects_and_skipped("list");
+            assert_eq!((objects.len(), skipped), (expected, expected_skipped));
+            assert_eq!(objects.last().unwrap().get("n"), Some(count));
+        }
+    }
 }

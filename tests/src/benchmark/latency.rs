@@ -153,10 +153,13 @@ pub fn run(fixture: &Fixture) {
     }
     proxy.stop();
     let ends = fixture.query(&["events", "--type", "inference.end"]);
-    assert!(
-        ends.len() == 2 * ROUNDS * SAMPLES
-            && ends
-                .iter()
-                .all(|end| end["inference"]["output_tokens"] == 15)
+    let whole = ends
+        .iter()
+        .filter(|end| end["inference"]["output_tokens"] == 15);
+    assert_eq!(
+        whole.count(),
+        2 * ROUNDS * SAMPLES,
+        "not every request was recorded; the gaps are {:?}",
+        fixture.query(&["events", "--type", "gap"])
     );
 }

@@ -38,17 +38,17 @@ pub fn find_turn(request: &LazyObject) -> Option<RequestedTurn> {
 /// The last thing that the user typed in the messages since the model's reply.
 fn typed_in(messages: &[LazyObject]) -> Option<String> {
     let is_users = |message: &&LazyObject| message.text("role").is_none_or(|role| role == "user");
-    let texts: Vec<_> = messages.iter().filter(is_users).map(text_parts).collect();
+    // Lazily and latest first, since nearly always the last message decides.
+    let texts = || messages.iter().rev().filter(is_users).map(text_parts);
     // Text that comes with a tool's result is the agent's, unless the user broke in.
-    if messages.iter().any(has_result) && !texts.iter().flatten().any(|text| is_interruption(text))
-    {
+    if messages.iter().any(has_result) && !texts().flatten().any(|text| is_interruption(&text)) {
         return None;
     }
-    let typed = texts.iter().rev().find_map(|parts| typed_text(parts));
+    let typed = texts().find_map(|parts| typed_text(&parts));
     // An image, or a text that is all in tags, has no words that are surely the user's. It still
     // starts a turn, or else its calls would be put down to the last prompt.
-    let may_be_users = texts
-        .last()
+    let may_be_users = texts()
+        .next()
         .is_some_and(|parts| !parts.iter().any(|text| is_injected(text)));
     typed.or_else(|| may_be_users.then(String::new))
 }
