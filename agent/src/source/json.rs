@@ -95,7 +95,7 @@ impl<'a> LazyObject<'a> {
         let Some(json) = self.raw(key) else {
             return (Vec::new(), 0);
         };
-        if let Ok(ObjectList(objects)) = serde_json::from_str(json) {
+        if let Ok(BoundedObjectArray(objects)) = serde_json::from_str(json) {
             return (objects, 0);
         }
         // The array is long, or some of its items are not objects. This takes a second pass.
@@ -170,14 +170,16 @@ impl<'de: 'a, 'a> Deserialize<'de> for LazyObject<'a> {
     }
 }
 
-/// An array of nothing but objects, and of at most [`MEMBERS_MAX`].
-struct ObjectList<'a>(Vec<LazyObject<'a>>);
+/// A JSON array of at most [`MEMBERS_MAX`] items, all of which are objects.
+struct BoundedObjectArray<'a>(Vec<LazyObject<'a>>);
 
-impl<'de: 'a, 'a> Deserialize<'de> for ObjectList<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<ObjectList<'a>, D::Error> {
-        struct ListVisitor;
-        impl<'de> Visitor<'de> for ListVisitor {
-            type Value = ObjectList<'de>;
+impl<'de: 'a, 'a> Deserialize<'de> for BoundedObjectArray<'a> {
+    fn deserialize<D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<BoundedObjectArray<'a>, D::Error> {
+        struct ObjectArrayVisitor;
+        impl<'de> Visitor<'de> for ObjectArrayVisitor {
+            type Value = BoundedObjectArray<'de>;
 
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
                 formatter.write_str("an array of objects")
@@ -186,7 +188,7 @@ impl<'de: 'a, 'a> Deserialize<'de> for ObjectList<'a> {
             fn visit_seq<A: SeqAccess<'de>>(
                 self,
                 mut items: A,
-            ) -> Result<ObjectList<'de>, A::Error> {
+            ) -> Result<BoundedObjectArray<'de>, A::Error> {
                 let mut objects = Vec::new();
                 while let Some(object) = items.next_element()? {
                     if objects.len() >= MEMBERS_MAX {
@@ -194,10 +196,10 @@ impl<'de: 'a, 'a> Deserialize<'de> for ObjectList<'a> {
                     }
                     objects.push(object);
                 }
-                Ok(ObjectList(objects))
+                Ok(BoundedObjectArray(objects))
             }
         }
-        deserializer.deserialize_seq(ListVisitor)
+        deserializer.deserialize_seq(ObjectArrayVisitor)
     }
 }
 

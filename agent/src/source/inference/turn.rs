@@ -44,13 +44,14 @@ fn typed_in(messages: &[LazyObject]) -> Option<String> {
     if messages.iter().any(has_result) && !texts().flatten().any(|text| is_interruption(&text)) {
         return None;
     }
-    let typed = texts().find_map(|parts| typed_text(&parts));
+    if let Some(typed) = texts().find_map(|parts| typed_text(&parts)) {
+        return Some(typed);
+    }
     // An image, or a text that is all in tags, has no words that are surely the user's. It still
     // starts a turn, or else its calls would be put down to the last prompt.
-    let may_be_users = texts()
-        .next()
-        .is_some_and(|parts| !parts.iter().any(|text| is_injected(text)));
-    typed.or_else(|| may_be_users.then(String::new))
+    let last = texts().next()?;
+    let may_be_users = !last.iter().any(|text| is_injected(text));
+    may_be_users.then(String::new)
 }
 
 fn has_tools(object: &LazyObject) -> bool {

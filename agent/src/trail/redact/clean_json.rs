@@ -12,7 +12,7 @@ use super::scope::MaskScope;
 
 /// `None` if the part of an event at `path` has to go through [`MaskScope::to_json`].
 pub fn write(scope: &MaskScope, path: &str, part: &impl Serialize) -> Option<String> {
-    let mut checker = SecretChecker {
+    let mut checker = SecretCheckingFormatter {
         scope,
         path: String::with_capacity(64),
         rule: None,
@@ -27,7 +27,8 @@ pub fn write(scope: &MaskScope, path: &str, part: &impl Serialize) -> Option<Str
     String::from_utf8(json).ok()
 }
 
-struct SecretChecker<'a> {
+/// Writes JSON, and fails at the first string that may need masking.
+struct SecretCheckingFormatter<'a> {
     scope: &'a MaskScope<'a>,
     path: String,
     rule: Option<MaskRule>,
@@ -37,7 +38,7 @@ struct SecretChecker<'a> {
     has_fragment: bool,
 }
 
-impl SecretChecker<'_> {
+impl SecretCheckingFormatter<'_> {
     fn enter(&mut self, key: &str) -> io::Result<()> {
         self.path.push_str(key);
         self.rule = self.rule.or_else(|| fields::rule_for(&self.path));
@@ -55,7 +56,7 @@ impl SecretChecker<'_> {
     }
 }
 
-impl Formatter for SecretChecker<'_> {
+impl Formatter for SecretCheckingFormatter<'_> {
     fn begin_object_key<W: Write + ?Sized>(
         &mut self,
         out: &mut W,
